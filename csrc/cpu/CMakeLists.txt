@@ -1,6 +1,6 @@
 # The module `name`, and its kernels as `name`_kernels for programs that have no Python.
 function(add_cpu_backend name)
-  set(sources backend.cpp backward.cpp forward.cpp matrix.cpp planner.cpp rows.cpp)
+  set(sources backend.cpp backward.cpp forward.cpp matrix.cpp planner.cpp rows.cpp unpacked.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   add_library(${name}_kernels OBJECT ${sources})
   target_include_directories(${name}_kernels PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
@@ -14,7 +14,7 @@ add_cpu_backend(_cpu_baseline)
 install(TARGETS _cpu_baseline DESTINATION fused_gru)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_backend(_cpu_avx2 -mavx2 -mfma -mprfchw)
+  add_cpu_backend(_cpu_avx2 -mavx2 -mf16c -mfma -mprfchw)
   add_cpu_backend(_cpu_avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprfchw)
   install(TARGETS _cpu_avx2 _cpu_avx512 DESTINATION fused_gru)
 endif()

@@ -60,7 +60,8 @@ struct Layer {
 
   Plan plan(bool backward) const {
     const Tensor& weight_hh = stack.weights[cell(0)].weight_hh;
-    const bool usable = backward ? is_padded<T>(weight_hh, stack.hidden) : is_native<T>(weight_hh);
+    const bool usable =
+        backward ? is_padded<T>(weight_hh, stack.hidden) : is_readable<T>(weight_hh, stack.hidden);
     return plan_here({sequences.length(0), stack.batch, sequences.rows(), inputs(), stack.hidden,
                       stack.directions, stack.reset_after, stack.layer_norm, backward, sizeof(T),
                       usable});

@@ -3,16 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "spots.h"
-
 namespace fused_gru::cpu {
 namespace {
 
-constexpr int kAccumulators = 3 * kTileRows;
 constexpr int kMaxRows = std::max(kTileRows, 6), kMaxVectors = 12;
-
-// Two FMA units with a latency of four cycles need this many independent sums.
-constexpr int kSumsInFlight = 8;
 
 // Computes `tiles` tiles of kRows by kVectors, one below the other, from the product's corner.
 template <class T, int kRows, int kVectors>
@@ -139,55 +133,6 @@ void multiply_block(const Product<T>& product) {
   }
 }
 
-// Weights are read as many short rows side by side, which the processor does not foresee. Given
-// where the next group of rows starts, this fetches as much of it as column k is of this group.
-template <class T>
-FUSED_GRU_INLINE void fetch_ahead(const T* next_group, int64_t k, int rows = kLanes<T>) {
-  const char* first = reinterpret_cast<const char*>(next_group + k * rows);
-  for (int i = 0; i < rows * kVectorBytes; i += kCacheLine) __builtin_prefetch(first + i);
-}
-
-// For each of kRows rows of `left`, its dot products with kCount rows of weights, partly folded.
-template <class T, int kRows, int kCount, bool kFetch>
-FUSED_GRU_INLINE Vec<T, kRows> dots(Matrix<T> left, int64_t depth, const T* const* weights,
-                                    int64_t ahead) {
-  using S = Simd<T>;
-  if constexpr (kCount > kSumsInFlight || kRows * kCount > kAccumulators) {
-    const auto low = dots<T, kRows, kCount / 2, kFetch>(left, depth, weights, ahead);
-    const auto high = dots<T, kRows, kCount / 2, kFetch>(left, depth, weights + kCount / 2, ahead);
-    return Vec<T, kRows>::from([&](int i) FUSED_GRU_LAMBDA {
-      return S::template fold<kCount / 2>(low.at[i], high.at[i]);
-    });
-  } else {
-    using V = Vec<T, kRows>;
-    V sums[kCount];
-    unrolled<kCount>([&](int j) FUSED_GRU_LAMBDA { sums[j] = 0; });
-    int64_t k = 0;
-    const auto step = [&](const auto& load) FUSED_GRU_LAMBDA {
-      const V values = V::from([&](int i) FUSED_GRU_LAMBDA { return load(left[i] + k); });
-      unrolled<kCount>([&](int j) FUSED_GRU_LAMBDA {
-        auto weight = load(weights[j] + k);
-        if constexpr (kRows > 1) S::keep_in_register(weight);
-        sums[j] = fma(values, V::from([&](int) FUSED_GRU_LAMBDA { return weight; }), sums[j]);
-      });
-    };
-    for (; k + kLanes<T> <= depth; k += kLanes<T>) {
-      if constexpr (kFetch) fetch_ahead(weights[0] + ahead, k, kCount);
-      step([&](const T* from) FUSED_GRU_LAMBDA { return S::load(from); });
-    }
-    if (k < depth) step([&](const T* from) FUSED_GRU_LAMBDA { return S::load(from, depth - k); });
-    unrolled<__builtin_ctz(kCount)>([&](auto stage) FUSED_GRU_LAMBDA {
-      constexpr int kDistance = 1 << stage;
-      unrolled<kCount / kDistance / 2>([&](int j) FUSED_GRU_LAMBDA {
-        sums[j] = V::from([&](int i) FUSED_GRU_LAMBDA {
-          return S::template fold<kDistance>(sums[2 * j].at[i], sums[2 * j + 1].at[i]);
-        });
-      });
-    });
-    return sums[0];
-  }
-}
-
 }  // namespace
 
 template <class T>
@@ -220,107 +165,7 @@ void multiply(const Product<T>& product) {
   }
 }
 
-template <class T>
-void transpose_to_strip(Matrix<T> weights, int count, int64_t depth, T* strip) {
-  using S = Simd<T>;
-  constexpr int kSize = kLanes<T>;
-  typename S::Register block[kSize];
-  int64_t k = 0;
-  for (; count == kSize && k + kSize <= depth; k += kSize) {
-    unrolled<kSize>([&](int i) FUSED_GRU_LAMBDA { block[i] = S::load(weights[i] + k); });
-    fetch_ahead(weights[kSize], k);
-    S::transpose(block);
-    unrolled<kSize>([&](int i) FUSED_GRU_LAMBDA { S::store(strip + (k + i) * kSize, block[i]); });
-  }
-  for (; k < depth; k += kSize) {
-    const int width = std::min<int64_t>(kSize, depth - k);
-    unrolled<kSize>([&](int i) FUSED_GRU_LAMBDA {
-      block[i] = i < count ? S::load(weights[i] + k, width) : S::broadcast(0);
-    });
-    S::transpose(block);
-    unrolled<kSize>([&](int i) FUSED_GRU_LAMBDA {
-      if (i < width) S::store(strip + (k + i) * kSize, block[i]);
-    });
-  }
-}
-
-template <class T>
-void copy_to_strips(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> mask,
-                    Matrix<T> strips) {
-  for_each_spot<T>(rows, columns, [=](auto at) FUSED_GRU_LAMBDA {
-    at.store_in_strips(strips, at.masked(at.load_exact(from), mask));
-  });
-}
-
-template <class T>
-void multiply_unpacked(Matrix<T> left, int64_t rows, int64_t depth, Matrix<T> weights,
-                       int64_t columns, Matrix<T> start, Matrix<T> result) {
-  for (int64_t column = 0; column < columns; column += kLanes<T>) {
-    const T* group[kLanes<T>];
-    unrolled<kLanes<T>>(
-        [&](int j) FUSED_GRU_LAMBDA { group[j] = weights[std::min(column + j, columns - 1)]; });
-    int64_t row = 0;
-    const auto take = [&](auto height) FUSED_GRU_LAMBDA {
-      for (; row + height <= rows; row += height) {
-        const Spot<T, height, true> at{row, column, columns};
-        const auto sums =
-            row == 0
-                ? dots<T, height, kLanes<T>, true>(left, depth, group, kLanes<T> * weights.pitch)
-                : dots<T, height, kLanes<T>, false>(left.from(row, 0), depth, group, 0);
-        at.store(result, start ? sums + at.load(start) : sums);
-      }
-    };
-    take(std::integral_constant<int, kAccumulators / 4>{});
-    take(std::integral_constant<int, 2>{});
-    take(std::integral_constant<int, 1>{});
-  }
-}
-
-template <class T>
-void multiply_across_rows(Matrix<T> left_strips, int64_t vectors, int64_t depth, Matrix<T> weights,
-                          int64_t columns, Matrix<T> start, Matrix<T> result) {
-  using S = Simd<T>;
-  constexpr int64_t kSize = kLanes<T>, kColumns = 48, kVectors = 6;
-  alignas(kCacheLine) T buffer[kColumns * kVectors * kSize];
-  const Matrix<T> turned{buffer, kVectors * kSize};
-  for (int64_t first = 0; first < columns; first += kColumns) {
-    const int64_t count = std::min(kColumns, columns - first);
-    for (int64_t vector = 0; vector < vectors; vector += kVectors) {
-      const int64_t width = std::min(kVectors, vectors - vector);
-      multiply<T>({count,
-                   depth,
-                   width,
-                   as_is(weights.from(first, 0)),
-                   by_strips(left_strips.from(vector, 0)),
-                   {},
-                   turned});
-      for (int64_t j = 0; j < count; j += kSize) {
-        for (int64_t v = 0; v < width; ++v) {
-          Vec<T, kSize> block = Vec<T, kSize>::from([&](int i) FUSED_GRU_LAMBDA {
-            return S::load(turned[std::min(j + i, count - 1)] + v * kSize);
-          });
-          S::transpose(block.at);
-          const Spot<T, kSize, true> at{(vector + v) * kSize, first + j, columns};
-          at.store(result, start ? block + at.load(start) : block);
-        }
-      }
-    }
-  }
-}
-
-template void multiply_across_rows(Matrix<float>, int64_t, int64_t, Matrix<float>, int64_t,
-                                   Matrix<float>, Matrix<float>);
-template void multiply_across_rows(Matrix<double>, int64_t, int64_t, Matrix<double>, int64_t,
-                                   Matrix<double>, Matrix<double>);
 template void multiply(const Product<float>&);
 template void multiply(const Product<double>&);
-template void copy_to_strips(Matrix<float>, int64_t, int64_t, Matrix<float>, Matrix<float>);
-template void copy_to_strips(Matrix<double>, int64_t, int64_t, Matrix<double>, Matrix<double>);
-template void transpose_to_strip(Matrix<float>, int, int64_t, float*);
-template void transpose_to_strip(Matrix<double>, int, int64_t, double*);
-template void multiply_unpacked(Matrix<float>, int64_t, int64_t, Matrix<float>, int64_t,
-                                Matrix<float>, Matrix<float>);
-template void multiply_unpacked(Matrix<double>, int64_t, int64_t, Matrix<double>, int64_t,
-                                Matrix<double>, Matrix<double>);
 
 }  // namespace fused_gru::cpu

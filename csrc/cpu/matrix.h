@@ -6,7 +6,10 @@
 namespace fused_gru::cpu {
 
 // The rows of a full tile, which is 3 vectors wide: with its operands it fills the registers.
-constexpr int kTileRows = kRegisters / 4;
+constexpr int kTileRows = kRegisters / 4, kAccumulators = 3 * kTileRows;
+
+// Two FMA units with a latency of four cycles need this many independent sums.
+constexpr int kSumsInFlight = 8;
 
 // The left factor, read one value at a time, so that it may be transposed at no cost.
 template <class T>
@@ -70,26 +73,5 @@ struct Product {
 
 template <class T>
 void multiply(const Product<T>& product);
-
-// Copies rows into strips, multiplied by `mask` if there is one, and padded with zeros.
-template <class T>
-void copy_to_strips(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> mask,
-                    Matrix<T> strips);
-
-// Fills one strip with the transpose of `count` rows of weights, padded with zeros to a vector.
-template <class T>
-void transpose_to_strip(Matrix<T> weights, int count, int64_t depth, T* strip);
-
-// result = start + left * weights^T, for `columns` rows of weights as they lie. `left` is padded to
-// whole vectors, and so is the result, with arbitrary values.
-template <class T>
-void multiply_unpacked(Matrix<T> left, int64_t rows, int64_t depth, Matrix<T> weights,
-                       int64_t columns, Matrix<T> start, Matrix<T> result);
-
-// The same, given `left` as strips of `vectors` vectors of rows. With enough rows it is faster to
-// transpose them and the result than the weights.
-template <class T>
-void multiply_across_rows(Matrix<T> left_strips, int64_t vectors, int64_t depth, Matrix<T> weights,
-                          int64_t columns, Matrix<T> start, Matrix<T> result);
 
 }  // namespace fused_gru::cpu

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "matrix.h"
-#include "rows.h"
+#include "unpacked.h"
 
 namespace fused_gru::cpu {
 
@@ -71,10 +70,11 @@ class ForwardWeights {
     weights_ = weights;
     if (!strips_) return;
     for (int gate = 0; gate < kGates; ++gate) {
-      for_each_run(gate, kLanes<T>, [&](Matrix<T> rows, int count, int64_t unit) {
-        transpose_to_strip(rows, count, depth_,
-                           strips_[gate * units_.vectors() + unit / kLanes<T>]);
-      });
+      for_each_run(gate, is_native<T>(weights), kLanes<T>,
+                   [&](const Tensor& rows, int count, int64_t unit) {
+                     transpose_to_strip(in_place<T>(rows), count, depth_,
+                                        strips_[gate * units_.vectors() + unit / kLanes<T>]);
+                   });
     }
   }
 
@@ -91,16 +91,18 @@ class ForwardWeights {
     for (int64_t i = 0; i < across; ++i) {
       transpose_to_strip(left.from(i * kLanes<T>, 0), kLanes<T>, depth_, left_strips_[i]);
     }
+    const bool direct = across > 0 ? is_native<T>(weights_) : is_readable<T>(weights_, depth_);
     for (int gate = first; gate < last; ++gate) {
-      for_each_run(gate, units_.count, [&](Matrix<T> weights, int64_t count, int64_t unit) {
-        const int64_t column = gate * padded + unit;
-        if (across > 0)
-          multiply_across_rows(left_strips_, across, depth_, weights, count, start.from(0, column),
-                               result.from(0, column));
-        if (done < rows)
-          multiply_unpacked(left.from(done, 0), rows - done, depth_, weights, count,
-                            start.from(done, column), result.from(done, column));
-      });
+      for_each_run(gate, direct, units_.count,
+                   [&](const Tensor& weights, int64_t count, int64_t unit) {
+                     const int64_t column = gate * padded + unit;
+                     if (across > 0)
+                       multiply_across_rows(left_strips_, across, depth_, in_place<T>(weights),
+                                            count, start.from(0, column), result.from(0, column));
+                     if (done < rows)
+                       multiply_unpacked(left.from(done, 0), rows - done, depth_, weights, count,
+                                         start.from(done, column), result.from(done, column));
+                   });
     }
   }
 
@@ -110,16 +112,17 @@ class ForwardWeights {
     return rows >= 2 * kLanes<T> ? rows / kLanes<T> : 0;
   }
 
-  // Calls body(rows, count, unit) on a gate's rows as arrays of T, at most `longest` at a time.
+  // Calls body(rows, count, unit) on a gate's rows: as they lie, at most `longest` at a time, or
+  // converted to T in the stage.
   template <class Body>
-  void for_each_run(int gate, int64_t longest, const Body& body) const {
-    const bool native = is_native<T>(weights_);
-    const int64_t run = native ? longest : kLanes<T>;
+  void for_each_run(int gate, bool direct, int64_t longest, const Body& body) const {
+    const int64_t run = direct ? longest : kLanes<T>;
+    const Tensor staged{stage_.data, kDtype<T>, {0, stage_.pitch, 1}};
     for (int64_t unit = 0; unit < units_.count; unit += run) {
       const Rows rows{weights_.from(0, gate * hidden_ + units_.first + unit, 0),
                       std::min(run, units_.count - unit)};
-      if (!native) read_rows(rows, depth_, stage_);
-      body(native ? in_place<T>(rows.tensor) : stage_, rows.count, unit);
+      if (!direct) read_rows(rows, depth_, stage_);
+      body(direct ? rows.tensor : staged, rows.count, unit);
     }
   }
 
