@@ -30,7 +30,10 @@ PRODUCTS = [
 @functools.cache
 def _library() -> ctypes.CDLL:
     """Built for the instruction set that the kernels use."""
-    flags = {"AVX2": "-mavx2 -mfma", "AVX-512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma"}
+    flags = {
+        "AVX2": "-mavx2 -mf16c -mfma",
+        "AVX-512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16 -mfma",
+    }
     csrc = native.HERE.parent / "csrc"
     sources = native.HERE / "micro.cpp", csrc / "cpu/matrix.cpp"
     target = flags.get(fused_gru.native.cpu.instruction_set, "").split()

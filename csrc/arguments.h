@@ -61,6 +61,7 @@ struct Stack {
   int64_t rows;  // T*B, or the sum of batch_sizes
   bool reset_after;
   bool layer_norm;
+  bool bfloat16_autocast = false;  // on the CPU
   Device device;
 
   Tensor input;                  // sequence tensor of width I
@@ -75,6 +76,11 @@ struct Stack {
   Tensor masks;  // (L*D, B, H), optional
 
   bool packed() const { return !batch_sizes.empty(); }
+  // Whether torch's own products would have factors in bfloat16.
+  bool bfloat16_products() const {
+    const bool stored = input.dtype == Dtype::bfloat16 && weights[0].weight_hh.dtype == input.dtype;
+    return stored || (bfloat16_autocast && input.dtype != Dtype::float64);
+  }
   Dtype compute_dtype() const {
     return input.dtype == Dtype::float64 ? Dtype::float64 : Dtype::float32;
   }

@@ -30,11 +30,13 @@ std::string text(const int64_t* first, const int64_t* last) {
 struct Form {
   bool bidirectional, batch_first, bias, reset_after, layer_norm;
   bool mixed;  // whether tensors may differ in dtype, as under autocast
+  bool bfloat16_autocast;
 
   explicit Form(const py::tuple& fields) {
-    if (fields.size() != 6) refuse("form must have 6 fields");
+    if (fields.size() != 7) refuse("form must have 7 fields");
     size_t i = 0;
-    for (bool* field : {&bidirectional, &batch_first, &bias, &reset_after, &layer_norm, &mixed}) {
+    for (bool* field : {&bidirectional, &batch_first, &bias, &reset_after, &layer_norm, &mixed,
+                        &bfloat16_autocast}) {
       *field = py::bool_(py::object(fields[i++]));
     }
   }
@@ -51,6 +53,7 @@ class Reader {
     stack.directions = form_.bidirectional ? 2 : 1;
     stack.reset_after = form_.reset_after;
     stack.layer_norm = form_.layer_norm;
+    stack.bfloat16_autocast = form_.bfloat16_autocast;
     read_input(input, batch_sizes);
     read_weights(weights);
     if ((stack.packed() || one_step_) && !(lengths.is_none() && resets.is_none())) {

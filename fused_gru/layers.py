@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import autograd, native, norms, onnx_node, ops, reference, routes
-from .options import Form, Options, cell_names, directions, has_norm
+from .options import Form, Options, cell_names, directions, has_norm, is_bfloat16_autocast
 
 
 def _fold_batch_norm(weights: list[Tensor], bias: bool) -> list[Tensor]:
@@ -57,7 +57,8 @@ def kernel_weights(
 
 def kernel_form(options: Options, bias: bool, norm: str | None) -> Form:
     # The checks are behind us, and masks and folded weights are wider than 16-bit inputs.
-    return Form(options.bidirectional, False, bias, options.reset_after, norm is not None, True)
+    both, after = options.bidirectional, options.reset_after
+    return Form(both, False, bias, after, norm is not None, True, is_bfloat16_autocast())
 
 
 @torch.jit.unused

@@ -5,12 +5,11 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
 from torch.jit import is_scripting
 from torch.nn.utils.rnn import PackedSequence
 
 from . import calls, foreign, parameters
-from .options import FORMS, Options, Values, cell_names, direct_form
+from .options import Options, Values, cell_names, direct_form, form_now
 
 
 def mark_as_leaf(layer: nn.Module) -> None:
@@ -203,8 +202,7 @@ class GRUCell(parameters.HasOptions, nn.GRUCell):
             if rank in (1, 2) and not (self._coupled_gates or norm == "batch"):
                 # With these names a missing bias is None, which the kernels read as zeros.
                 given = parameters.current(self, _LAYER_NORM_CELL if norm else _PLAIN_CELL)
-                mixed = _is_any_autocast_enabled()
-                form = FORMS[False, False, True, self._reset_after, norm is not None, mixed]
+                form = form_now(False, False, True, self._reset_after, norm is not None)
                 rows, state = input, hx
                 if rank == 1:
                     rows, state = input.unsqueeze(0), None if hx is None else hx.unsqueeze(0)

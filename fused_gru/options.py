@@ -4,6 +4,7 @@ import itertools
 import numbers
 from typing import NamedTuple
 
+import torch
 from torch._C import _is_any_autocast_enabled
 
 
@@ -40,10 +41,11 @@ class Form(NamedTuple):
     reset_after: bool
     layer_norm: bool
     mixed: bool  # whether tensors may differ in dtype, as under autocast
+    bfloat16_autocast: bool = False  # on the CPU; a saved graph may leave it out
 
 
 # Looking a form up costs a fraction of making it.
-FORMS = {fields: Form(*fields) for fields in itertools.product((False, True), repeat=6)}
+FORMS = {fields: Form(*fields) for fields in itertools.product((False, True), repeat=7)}
 
 # The options that torch lacks, with the values that give torch's GRU.
 DEFAULTS = {
@@ -86,12 +88,24 @@ def torch_can_run(options: Options) -> bool:
     )
 
 
+def is_bfloat16_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def form_now(both: bool, batch_first: bool, bias: bool, after: bool, layer_norm: bool) -> Form:
+    """The form for unchecked tensors, under the current autocast."""
+    mixed = _is_any_autocast_enabled()
+    return FORMS[
+        both, batch_first, bias, after, layer_norm, mixed, mixed and is_bfloat16_autocast()
+    ]
+
+
 def direct_form(options: Values, batch_first: bool) -> Form | None:
     """The form of the options, if one call of the kernels is all that they need."""
     bias, both, _, dropout, training, after, recurrent_dropout, norm, coupled, residual = options
     if norm == "batch" or coupled or residual or (training and (dropout or recurrent_dropout)):
         return None
-    return FORMS[bool(both), batch_first, bias, after, norm is not None, _is_any_autocast_enabled()]
+    return form_now(bool(both), batch_first, bias, after, norm is not None)
 
 
 def check_options(**options: object) -> None:

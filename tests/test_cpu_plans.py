@@ -51,6 +51,13 @@ def test_many_rows_by_unpacked_weights(cpu_backend, batch, dtype):
     Case(2, batch, 21, 53, {"reset_after": batch == 35}, dtype).check(cpu_backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("batch", [1, 2, 11])
+def test_few_rows_by_16_bit_weights_in_place(cpu_backend, batch, dtype):
+    cpu_backend.force_plan(False, 1, 2, 64, 64, False)
+    Case(1, batch, 48, 80, {"num_layers": 2}, dtype).check(cpu_backend)
+
+
 @pytest.mark.parametrize("slices", [1, 8], ids=["pipeline", "slices"])
 def test_a_team_repeats_bit_for_bit_under_contention(kernels, slices):
     case = Case(60, 3, 16, 128, {"reset_after": False})

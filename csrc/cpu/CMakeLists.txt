@@ -15,6 +15,8 @@ install(TARGETS _cpu_baseline DESTINATION fused_gru)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_backend(_cpu_avx2 -mavx2 -mf16c -mfma -mprfchw)
-  add_cpu_backend(_cpu_avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprfchw)
+  # The bfloat16 instructions come only from the intrinsics of pairs.h, behind a check at run time.
+  add_cpu_backend(_cpu_avx512
+                  -mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16 -mfma -mprfchw)
   install(TARGETS _cpu_avx2 _cpu_avx512 DESTINATION fused_gru)
 endif()

@@ -33,10 +33,11 @@ class BackwardSlice {
         gate_pitch_(vectors_for<T>(pass.hidden) * kLanes<T>),
         units_(Columns<T>::share(pass.hidden, index, plan.slices)),
         columns_(Columns<T>::share(wants_input ? layer.inputs() : 0, index, plan.slices)),
-        weight_ih_(scratch, pass.hidden, columns_,
-                   packs(plan, &Weights::weight_ih, layer.inputs())),
-        weight_hh_(scratch, pass.hidden, units_, packs(plan, &Weights::weight_hh, pass.hidden)),
-        totals_(layer.inputs(), pass.hidden, units_) {
+        weight_ih_(scratch, pass.hidden, columns_, packs(plan, &Weights::weight_ih, layer.inputs()),
+                   plan.paired, wants_input ? plan.block_rows : 0),
+        weight_hh_(scratch, pass.hidden, units_, packs(plan, &Weights::weight_hh, pass.hidden),
+                   plan.paired, plan.sequences),
+        totals_(scratch, plan, layer.inputs(), pass.hidden, units_) {
     gain_ = scratch.take<T>(kGates * units_.padded());
     sums_ = scratch.matrix<T>(kSumRows, units_.count);
     carry_ = scratch.matrix<T>(plan.sequences, units_.count);
@@ -132,8 +133,8 @@ class BackwardSlice {
 
   void weight_gradients(const Sweep& sweep, const Block& block) {
     const auto add = [&](Matrix<T> total, Matrix<T> grads, int64_t columns, int first, int last) {
-      totals_.add_product(total, grads.from(block.first_row, 0), block.rows, by_strips(operands_),
-                          columns, first, last);
+      totals_.add_product(total, grads.from(block.first_row, 0), block.rows, operands_, columns,
+                          first, last);
     };
     totals_.begin_block();
     if (const Matrix<T> total = totals_.recent().weight_hh) {

@@ -30,8 +30,8 @@ class ForwardSlice {
         output_(output),
         shared_(shared),
         units_(Columns<T>::share(pass.hidden, index, plan.slices)),
-        weight_ih_(scratch, pass.hidden, layer.inputs(), units_, plan.packed, plan.block_rows),
-        weight_hh_(scratch, pass.hidden, pass.hidden, units_, plan.packed, plan.sequences) {
+        weight_ih_(scratch, pass.hidden, layer.inputs(), units_, plan, plan.block_rows),
+        weight_hh_(scratch, pass.hidden, pass.hidden, units_, plan, plan.sequences) {
     const int64_t gates = kGates * units_.padded();
     for (T** row : {&bias_ih_, &bias_hh_, &gain_}) *row = scratch.take<T>(gates);
     inputs_ = scratch.matrix<T>(plan.block_rows, layer.inputs());

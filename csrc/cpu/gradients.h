@@ -52,8 +52,11 @@ struct PartTotals {
 template <class T>
 class SliceTotals {
  public:
-  SliceTotals(int64_t inputs, int64_t hidden, Columns<T> units)
-      : inputs_(inputs), hidden_(hidden), units_(units) {}
+  SliceTotals(Scratch& scratch, const Plan& plan, int64_t inputs, int64_t hidden, Columns<T> units)
+      : inputs_(inputs), hidden_(hidden), units_(units) {
+    if (plan.paired)
+      left_pairs_ = scratch.matrix<T>(pairs_for(plan.block_rows), kGates * units.padded());
+  }
 
   void start(const PartTotals<T>& totals) {
     totals_ = totals;
@@ -86,16 +89,24 @@ class SliceTotals {
     });
   }
 
-  // total += grads^T * operands, for gates [first, last). `grads` has [r | z | n] of all units.
-  void add_product(Matrix<T> total, Matrix<T> grads, int64_t rows, Right<T> operands,
+  // total += grads^T * operands, for gates [first, last). `grads` has [r | z | n] of all units, and
+  // `operands` is in strips, which this may overwrite.
+  void add_product(Matrix<T> total, Matrix<T> grads, int64_t rows, Matrix<T> operands,
                    int64_t columns, int first, int last) const {
-    const int64_t padded = vectors_for<T>(hidden_) * kLanes<T>;
+    const int64_t padded = vectors_for<T>(hidden_) * kLanes<T>, vectors = vectors_for<T>(columns);
+    for (int64_t i = 0; left_pairs_ && i < vectors; ++i) {
+      const Matrix<T> strip{operands[i], kLanes<T>};
+      pair_rows(strip, rows, kLanes<T>, strip);
+    }
     const int together = units_.count == padded ? last - first : 1;
     for (int gate = first; gate < last; gate += together) {
+      const int64_t count = together * units_.count;
+      const Matrix<T> own = grads.from(0, gate * padded + units_.first);
       const Matrix<T> result = total.from(gate * hidden_ + units_.first, 0);
-      multiply<T>({together * units_.count, rows, vectors_for<T>(columns),
-                   transposed(grads.from(0, gate * padded + units_.first)), operands,
-                   adds_ ? result : Matrix<T>{}, result});
+      if (left_pairs_) pair_rows(own, rows, count, left_pairs_);
+      multiply<T>({count, left_pairs_ ? pairs_for(rows) : rows, vectors,
+                   transposed(left_pairs_ ? left_pairs_ : own), by_strips(operands),
+                   adds_ ? result : Matrix<T>{}, result, bool(left_pairs_)});
     }
   }
 
@@ -117,6 +128,7 @@ class SliceTotals {
 
   int64_t inputs_, hidden_;
   Columns<T> units_;
+  Matrix<T> left_pairs_;  // absent unless paired
   PartTotals<T> totals_;
   int64_t sum_blocks_ = 0, product_blocks_ = 0;
   bool adds_ = false;  // whether `recent` holds anything

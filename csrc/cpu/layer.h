@@ -64,7 +64,7 @@ struct Layer {
         backward ? is_padded<T>(weight_hh, stack.hidden) : is_readable<T>(weight_hh, stack.hidden);
     return plan_here({sequences.length(0), stack.batch, sequences.rows(), inputs(), stack.hidden,
                       stack.directions, stack.reset_after, stack.layer_norm, backward, sizeof(T),
-                      usable});
+                      usable, stack.bfloat16_products()});
   }
 };
 

@@ -3,20 +3,21 @@
 #include <algorithm>
 #include <array>
 
+#include "pairs.h"
+
 namespace fused_gru::cpu {
 namespace {
 
 constexpr int kMaxRows = std::max(kTileRows, 6), kMaxVectors = 12;
 
 // Computes `tiles` tiles of kRows by kVectors, one below the other, from the product's corner.
-template <class T, int kRows, int kVectors>
+template <class T, bool kPaired, int kRows, int kVectors>
 void tile(const Product<T>& product, int64_t row, int64_t vector, int64_t tiles) {
   using S = Simd<T>;
   using Register = typename S::Register;
   // A small tile keeps several sets of sums, which take turns along the depth.
-  constexpr int kSize = kRows * kVectors;
-  constexpr int kSets =
-      std::min<int>({int{ceil_div(kSumsInFlight, kSize)}, kAccumulators / kSize, 4});
+  constexpr int kSize = kRows * kVectors, kWanted = kPaired ? Pairs::kSumsInFlight : kSumsInFlight;
+  constexpr int kSets = std::min<int>({int{ceil_div(kWanted, kSize)}, kAccumulators / kSize, 4});
   const Left<T> left = product.left;
   const Right<T> right = product.right.from(0, vector);
   const int64_t depth = product.depth;
@@ -41,8 +42,10 @@ void tile(const Product<T>& product, int64_t row, int64_t vector, int64_t tiles)
       });
     }
     const auto step = [&](int set) FUSED_GRU_LAMBDA {
-      const auto value = [&](int i)
-                             FUSED_GRU_LAMBDA { return S::broadcast(a[i * left.row_stride]); };
+      const auto value = [&](int i) FUSED_GRU_LAMBDA {
+        if constexpr (kPaired) return Pairs::broadcast(a + i * left.row_stride);
+        if constexpr (!kPaired) return S::broadcast(a[i * left.row_stride]);
+      };
       const auto column = [&](int j)
                               FUSED_GRU_LAMBDA { return S::load(b + j * right.vector_stride); };
       // Hold the shorter side in registers and stream the other past it.
@@ -54,7 +57,8 @@ void tile(const Product<T>& product, int64_t row, int64_t vector, int64_t tiles)
         const Register streamed = kTall ? value(s) : column(s);
         unrolled<kHeld>([&](int h) FUSED_GRU_LAMBDA {
           Register& sum = kTall ? sums[set][s][h] : sums[set][h][s];
-          sum = S::fma(streamed, held[h], sum);
+          if constexpr (kPaired) sum = Pairs::dot(streamed, held[h], sum);
+          if constexpr (!kPaired) sum = S::fma(streamed, held[h], sum);
         });
       });
       a += left.depth_stride;
@@ -82,29 +86,32 @@ using Tile = void (*)(const Product<T>&, int64_t, int64_t, int64_t);
 
 constexpr int widest_tile(int rows) { return std::min(kAccumulators / rows, kMaxVectors); }
 
-template <class T, int kRows, int kVectors>
+template <class T, bool kPaired, int kRows, int kVectors>
 constexpr Tile<T> tile_if_it_fits() {
-  if constexpr (kVectors <= widest_tile(kRows)) return tile<T, kRows, kVectors>;
+  if constexpr (kVectors <= widest_tile(kRows)) return tile<T, kPaired, kRows, kVectors>;
   return nullptr;
 }
 
-template <class T, int... I>
+template <class T, bool kPaired, int... I>
 constexpr std::array<Tile<T>, sizeof...(I)> all_tiles(std::integer_sequence<int, I...>) {
-  return {tile_if_it_fits<T, I / kMaxVectors + 1, I % kMaxVectors + 1>()...};
+  return {tile_if_it_fits<T, kPaired, I / kMaxVectors + 1, I % kMaxVectors + 1>()...};
 }
 
 template <class T>
-Tile<T> tile_of(int rows, int vectors) {
-  static constexpr auto kTiles =
-      all_tiles<T>(std::make_integer_sequence<int, kMaxRows * kMaxVectors>{});
-  return kTiles[(rows - 1) * kMaxVectors + vectors - 1];
+Tile<T> tile_of(bool paired, int rows, int vectors) {
+  constexpr std::make_integer_sequence<int, kMaxRows * kMaxVectors> kAll;
+  static constexpr std::array kTiles{all_tiles<T, false>(kAll), all_tiles<T, kCanPair<T>>(kAll)};
+  return kTiles[kCanPair<T> && paired][(rows - 1) * kMaxVectors + vectors - 1];
 }
 
 // Runs all rows past one panel of the right factor.
 template <class T>
 FUSED_GRU_INLINE void multiply_panel(const Product<T>& product, int first, int width) {
   const int64_t rows = product.rows;
-  if (rows <= kMaxRows) return tile_of<T>(rows, width)(product, 0, first, 1);
+  const auto run = [&](int height, int64_t row, int64_t tiles) {
+    tile_of<T>(product.paired, height, width)(product, row, first, tiles);
+  };
+  if (rows <= kMaxRows) return run(rows, 0, 1);
   const bool tall = width <= widest_tile(kMaxRows);
   const int height = tall ? kMaxRows : kTileRows;
   int64_t tiles = tall ? rows / kMaxRows : rows / kTileRows;
@@ -112,9 +119,9 @@ FUSED_GRU_INLINE void multiply_panel(const Product<T>& product, int first, int w
   // Two middling tiles are faster than a full one and a sliver.
   const bool sliver = rest > 0 && 2 * rest < height;
   if (sliver) --tiles, rest += height;
-  if (tiles > 0) tile_of<T>(height, width)(product, 0, first, tiles);
-  if (sliver) tile_of<T>(rest / 2, width)(product, rows - rest, first, 1), rest -= rest / 2;
-  if (rest > 0) tile_of<T>(rest, width)(product, rows - rest, first, 1);
+  if (tiles > 0) run(height, 0, tiles);
+  if (sliver) run(rest / 2, rows - rest, 1), rest -= rest / 2;
+  if (rest > 0) run(rest, rows - rest, 1);
 }
 
 // Takes the right factor in panels of about equal width.

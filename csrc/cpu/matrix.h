@@ -64,10 +64,11 @@ struct Hints {
 template <class T>
 struct Product {
   int64_t rows, depth, vectors;
-  Left<T> left;      // (rows, depth)
-  Right<T> right;    // (depth, vectors * lanes)
-  Matrix<T> start;   // absent, one row, or `result` itself
-  Matrix<T> result;  // (rows, vectors * lanes)
+  Left<T> left;         // (rows, depth)
+  Right<T> right;       // (depth, vectors * lanes)
+  Matrix<T> start;      // absent, one row, or `result` itself
+  Matrix<T> result;     // (rows, vectors * lanes)
+  bool paired = false;  // whether the factors hold pairs, which `depth` counts: see pairs.h
   Hints* hints = nullptr;
 };
 

@@ -9,6 +9,7 @@
 
 #include "host.h"
 #include "matrix.h"
+#include "pairs.h"
 
 namespace fused_gru::cpu {
 namespace {
@@ -38,6 +39,12 @@ int most_slices(const Problem& problem, const Machine& machine) {
   return problem.layer_norm ? 1 : vectors(problem.hidden, problem, machine);
 }
 
+// Layer norm amplifies the rounding of factors, and so do a few units, whose gates take most of the
+// time anyway.
+bool suits_pairs(const Problem& problem) {
+  return problem.bfloat16_products && !problem.layer_norm && problem.hidden >= 32;
+}
+
 // Fills in the blocking of a plan that says how to spread the work.
 Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t units = ceil_div(vectors(problem.hidden, problem, machine), plan.slices);
@@ -56,10 +63,14 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t wanted = plan.pipelined ? std::clamp<int64_t>(rows / 10, 12, 192) / 12 * 12
                          : distant      ? 128
                                         : std::max<int64_t>(in_l1, problem.backward ? 128 : 48);
-  plan.block_rows = std::max(std::min(wanted, rows), plan.sequences);
+  // Pairs halve the depth of a weight's gradient, which is a block's rows.
+  const bool pairs = machine.fast_pairs && suits_pairs(problem);
+  const int64_t longer = pairs && problem.backward && !plan.pipelined ? 2 : 1;
+  plan.block_rows = std::max(std::min(longer * wanted, rows), plan.sequences);
   // Packing costs as much as a few rows, and more if the copy leaves the cache.
   plan.packed = rows > (distant && problem.steps == 1 ? 64 : 24) ||
                 (!problem.usable_in_place && (problem.backward || problem.steps > 2));
+  plan.paired = pairs && plan.packed;
   return plan;
 }
 
@@ -75,6 +86,7 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   // Vectors of weights that a worker multiplies each row by, at two FMAs in a cycle.
   const double recurrent = 3 * units * problem.hidden, projection = 3 * units * problem.inputs;
   const auto product = [&](double weights, double trips) {
+    if (plan.paired) weights /= 2;
     const double bytes = weights * machine.vector_bytes;
     const double near = std::min(bytes, 0.75 * machine.l2_bytes);
     return std::max(rows * weights / 2, trips * bytes / kFromL2) + trips * (bytes - near) / kFromL3;
@@ -120,7 +132,7 @@ Machine this_machine() {
 #endif
     return bytes > 0 ? bytes : 1 << 20;
   }();
-  return {host::thread_count(), kVectorBytes, kTileRows, l2_bytes};
+  return {host::thread_count(), kVectorBytes, kTileRows, l2_bytes, Pairs::are_fast()};
 }
 
 std::atomic<bool> is_forced{false};
@@ -170,9 +182,13 @@ Plan plan_here(const Problem& problem) {
   plan.parts = std::clamp(plan.parts, 1, 256);
   plan.slices = std::clamp(plan.slices, 1, std::min(most_slices(problem, machine), 256));
   plan.pipelined &= plan.slices == 1;
-  if (plan.sequences == 0) return blocked(problem, machine, plan);
-  plan.sequences = std::clamp<int64_t>(plan.sequences, 1, std::max<int64_t>(problem.batch, 1));
-  plan.block_rows = std::max(std::min(plan.block_rows, problem.rows), plan.sequences);
+  if (plan.sequences == 0) {
+    plan = blocked(problem, machine, plan);
+  } else {
+    plan.sequences = std::clamp<int64_t>(plan.sequences, 1, std::max<int64_t>(problem.batch, 1));
+    plan.block_rows = std::max(std::min(plan.block_rows, problem.rows), plan.sequences);
+  }
+  plan.paired = plan.packed && suits_pairs(problem) && Pairs::are_supported();
   return plan;
 }
 
@@ -192,7 +208,10 @@ std::string Plan::describe() const {
   add(slices, " slices of the units");
   add(pipelined ? 2 : 1, " stages of a pipeline");
   return (spread.empty() ? "1 thread" : spread) + ", blocks of " + std::to_string(block_rows) +
-         " rows, weights " + (packed ? "packed" : "in place");
+         " rows, weights " +
+         (paired   ? "packed in bfloat16"
+          : packed ? "packed"
+                   : "in place");
 }
 
 }  // namespace fused_gru::cpu

@@ -12,12 +12,14 @@ struct Problem {
   int64_t inputs, hidden, directions;
   bool reset_after, layer_norm, backward;
   int64_t value_bytes;
-  bool usable_in_place = true;  // whether a product can read W_hh with no conversion
+  bool usable_in_place = true;     // whether a product can read W_hh with no conversion
+  bool bfloat16_products = false;  // whether factors may be rounded to bfloat16
 };
 
 struct Machine {
   int threads;
   int64_t vector_bytes, tile_rows, l2_bytes;
+  bool fast_pairs = false;  // whether products in bfloat16 are twice as fast: see pairs.h
 };
 
 // Each part of the batch, in one direction or both, goes to a team. Teams never meet. The members
@@ -31,6 +33,7 @@ struct Plan {
   int64_t block_rows = 0;  // the most rows in a block of steps; at least `sequences`
   bool packed = false;     // whether weights are copied into strips, or read as they lie
   bool pipelined = false;  // only with one slice
+  bool paired = false;     // whether products are in bfloat16; only with packed weights
 
   int team_size() const { return pipelined ? 2 : slices; }
   int64_t buffer_rows() const { return pipelined ? 2 * block_rows : block_rows; }
@@ -46,8 +49,8 @@ Plan plan_for(const Problem& problem, const Machine& machine);
 Plan plan_here(const Problem& problem);
 
 // For tests and tuning: makes every later call, on any thread, take the valid plan nearest to this
-// one, with the planner's own blocking if `sequences` is 0. Null gives the choice back to the
-// planner.
+// one: with the planner's own blocking if `sequences` is 0, and paired wherever it can be. Null
+// gives the choice back to the planner.
 void force_plan(const Plan* plan);
 
 }  // namespace fused_gru::cpu

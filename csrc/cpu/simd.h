@@ -166,7 +166,13 @@ struct Simd {
   // so that each is one instruction.
   template <int kDistance, int kOdd>
   static FUSED_GRU_INLINE Register deal(Register a, Register b) {
-    return deal<kDistance, kOdd>(a, b, std::make_integer_sequence<int, kSize>{});
+    return shuffle<Dealt<kDistance, kOdd>>(a, b, std::make_integer_sequence<int, kSize>{});
+  }
+
+  // The lower (kUpper = 0) or upper halves of a and b, a lane of each in turn.
+  template <int kUpper>
+  static FUSED_GRU_INLINE Register zip(Register a, Register b) {
+    return shuffle<Zipped<kUpper>>(a, b, std::make_integer_sequence<int, kSize>{});
   }
 
   template <int kDistance = 1>
@@ -200,20 +206,28 @@ struct Simd {
   }
 
  private:
-  static constexpr int dealt_from(int lane, int distance, int odd) {
-    constexpr int kBlock = 16 / sizeof(T);
-    const int piece = distance < kBlock ? 1 : kBlock, span = distance < kBlock ? kBlock : kSize;
-    const int from_b = lane % span / (span / 2), index = lane % (span / 2) / piece;
-    return from_b * kSize + lane / span * span + (2 * index + odd) * piece + lane % piece;
-  }
+  // These give each lane's source, counting through a and then b.
+  template <int kDistance, int kOdd>
+  struct Dealt {
+    static constexpr int source(int lane) {
+      constexpr int kBlock = 16 / sizeof(T);
+      const int piece = kDistance < kBlock ? 1 : kBlock, span = kDistance < kBlock ? kBlock : kSize;
+      const int from_b = lane % span / (span / 2), index = lane % (span / 2) / piece;
+      return from_b * kSize + lane / span * span + (2 * index + kOdd) * piece + lane % piece;
+    }
+  };
+  template <int kUpper>
+  struct Zipped {
+    static constexpr int source(int lane) { return lane % 2 * kSize + (kUpper * kSize + lane) / 2; }
+  };
 
-  template <int kDistance, int kOdd, int... kLane>
-  static FUSED_GRU_INLINE Register deal(Register a, Register b,
-                                        std::integer_sequence<int, kLane...>) {
+  template <class Order, int... kLane>
+  static FUSED_GRU_INLINE Register shuffle(Register a, Register b,
+                                           std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
-    return __builtin_shufflevector(a, b, dealt_from(kLane, kDistance, kOdd)...);
+    return __builtin_shufflevector(a, b, Order::source(kLane)...);
 #else
-    constexpr Indices kSources{dealt_from(kLane, kDistance, kOdd)...};
+    constexpr Indices kSources{Order::source(kLane)...};
     return __builtin_shuffle(a, b, kSources);
 #endif
   }

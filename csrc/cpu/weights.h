@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "pairs.h"
+#include "planner.h"
 #include "unpacked.h"
 
 namespace fused_gru::cpu {
@@ -58,23 +60,30 @@ void read_to_strips(Rows from, int64_t columns, Matrix<T> stage, Matrix<T> strip
 template <class T>
 class ForwardWeights {
  public:
-  ForwardWeights(Scratch& scratch, int64_t hidden, int64_t depth, Columns<T> units, bool packed,
-                 int64_t most_rows)
-      : hidden_(hidden), depth_(depth), units_(units) {
-    if (packed) strips_ = scratch.matrix<T>(kGates * units.vectors(), depth * kLanes<T>);
+  ForwardWeights(Scratch& scratch, int64_t hidden, int64_t depth, Columns<T> units,
+                 const Plan& plan, int64_t most_rows)
+      : hidden_(hidden),
+        depth_(depth),
+        strip_depth_(plan.paired ? pairs_for(depth) : depth),
+        units_(units) {
+    if (plan.packed)
+      strips_ = scratch.matrix<T>(kGates * units.vectors(), strip_depth_ * kLanes<T>);
     stage_ = scratch.matrix<T>(kLanes<T>, depth);
-    if (!packed) left_strips_ = scratch.matrix<T>(vectors_across(most_rows), depth * kLanes<T>);
+    if (plan.paired) left_pairs_ = scratch.matrix<T>(most_rows, strip_depth_);
+    if (!plan.packed)
+      left_strips_ = scratch.matrix<T>(vectors_across(most_rows), depth * kLanes<T>);
   }
 
   void load(const Tensor& weights) {
     weights_ = weights;
     if (!strips_) return;
     for (int gate = 0; gate < kGates; ++gate) {
-      for_each_run(gate, is_native<T>(weights), kLanes<T>,
-                   [&](const Tensor& rows, int count, int64_t unit) {
-                     transpose_to_strip(in_place<T>(rows), count, depth_,
-                                        strips_[gate * units_.vectors() + unit / kLanes<T>]);
-                   });
+      for_each_run(
+          gate, is_native<T>(weights), kLanes<T>, [&](const Tensor& rows, int count, int64_t unit) {
+            if (left_pairs_) pair_columns(in_place<T>(rows), count, depth_, stage_);
+            transpose_to_strip(left_pairs_ ? stage_ : in_place<T>(rows), count, strip_depth_,
+                               strips_[gate * units_.vectors() + unit / kLanes<T>]);
+          });
     }
   }
 
@@ -83,9 +92,11 @@ class ForwardWeights {
              Hints* hints = nullptr) const {
     const int64_t vectors = units_.vectors(), padded = units_.padded();
     if (strips_) {
-      return multiply<T>({rows, depth_, (last - first) * vectors, as_is(left),
-                          by_strips(strips_.from(first * vectors, 0)),
-                          start.from(0, first * padded), result.from(0, first * padded), hints});
+      if (left_pairs_) pair_columns(left, rows, depth_, left_pairs_);
+      return multiply<T>(
+          {rows, strip_depth_, (last - first) * vectors, as_is(left_pairs_ ? left_pairs_ : left),
+           by_strips(strips_.from(first * vectors, 0)), start.from(0, first * padded),
+           result.from(0, first * padded), bool(left_pairs_), hints});
     }
     const int64_t across = vectors_across(rows), done = across * kLanes<T>;
     for (int64_t i = 0; i < across; ++i) {
@@ -126,10 +137,11 @@ class ForwardWeights {
     }
   }
 
-  int64_t hidden_, depth_;
+  int64_t hidden_, depth_, strip_depth_;
   Columns<T> units_;
   Tensor weights_;
   Matrix<T> strips_;       // absent unless packed
+  Matrix<T> left_pairs_;   // absent unless paired
   Matrix<T> left_strips_;  // absent if packed
   Matrix<T> stage_;        // rows that had to be converted
 };
@@ -138,36 +150,60 @@ class ForwardWeights {
 template <class T>
 class BackwardWeights {
  public:
-  BackwardWeights(Scratch& scratch, int64_t hidden, Columns<T> columns, bool packed)
-      : hidden_(hidden), columns_(columns) {
+  BackwardWeights(Scratch& scratch, int64_t hidden, Columns<T> columns, bool packed, bool paired,
+                  int64_t most_rows)
+      : hidden_(hidden), gate_depth_(paired ? pairs_for(hidden) : hidden), columns_(columns) {
     if (!packed) return;
-    strips_ = scratch.matrix<T>(columns.vectors(), kGates * hidden * kLanes<T>);
+    strips_ = scratch.matrix<T>(columns.vectors(), kGates * gate_depth_ * kLanes<T>);
     stage_ = scratch.matrix<T>(kLanes<T>, columns.count);
+    if (paired)
+      left_pairs_ = scratch.matrix<T>(most_rows, kGates * vectors_for<T>(gate_depth_) * kLanes<T>);
   }
 
   void load(const Tensor& weights) {
     if (columns_.count == 0) return;
     const Tensor share = weights.from(0, 0, columns_.first);
     right_ = strips_ ? by_strips(strips_) : by_rows(in_place<T>(share));
+    if (left_pairs_) return load_pairs(share);
     if (strips_) read_to_strips({share, kGates * hidden_}, columns_.count, stage_, strips_, 0);
   }
 
   // result = start + the product over gates [first, last).
   void apply(Matrix<T> grads, int64_t rows, int first, int last, Matrix<T> start, Matrix<T> result,
              Hints* hints = nullptr) const {
-    const int64_t padded = vectors_for<T>(hidden_) * kLanes<T>;
-    const int together = padded == hidden_ ? last - first : 1;
+    int64_t pitch = vectors_for<T>(hidden_) * kLanes<T>;  // of the gates in a row
+    if (left_pairs_) {
+      for (int gate = first; gate < last; ++gate) {
+        pair_columns(grads.from(0, gate * pitch), rows, hidden_,
+                     left_pairs_.from(0, gate * gate_depth_));
+      }
+      grads = left_pairs_, pitch = gate_depth_;
+    }
+    const int together = pitch == gate_depth_ ? last - first : 1;
     for (int gate = first; gate < last; gate += together, start = result) {
-      multiply<T>({rows, together * hidden_, columns_.vectors(),
-                   as_is(grads.from(0, gate * padded)), right_.from(gate * hidden_, 0), start,
-                   result, hints});
+      multiply<T>({rows, together * gate_depth_, columns_.vectors(),
+                   as_is(grads.from(0, gate * pitch)), right_.from(gate * gate_depth_, 0), start,
+                   result, bool(left_pairs_), hints});
     }
   }
 
  private:
-  int64_t hidden_;
+  void load_pairs(const Tensor& share) {
+    for (int gate = 0; gate < kGates; ++gate) {
+      for (int64_t unit = 0; unit < hidden_; unit += kLanes<T>) {
+        const int64_t count = std::min<int64_t>(kLanes<T>, hidden_ - unit);
+        read_rows({share.from(0, gate * hidden_ + unit, 0), count}, columns_.count, stage_);
+        pair_rows(stage_, count, columns_.count, stage_);
+        copy_to_strips<T>(stage_, pairs_for(count), columns_.count, {},
+                          strips_.from(0, (gate * gate_depth_ + unit / 2) * kLanes<T>));
+      }
+    }
+  }
+
+  int64_t hidden_, gate_depth_;
   Columns<T> columns_;
   Matrix<T> strips_, stage_;  // absent unless packed
+  Matrix<T> left_pairs_;      // absent unless paired
   Right<T> right_;
 };
 
