@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <initializer_list>
 #include <stdexcept>
 
 #include "arguments.h"
@@ -15,8 +14,8 @@ namespace py = pybind11;
 namespace fused_gru {
 namespace {
 
+using torch_abi::Shape;
 using torch_abi::View;
-using Shape = std::initializer_list<int64_t>;
 
 [[noreturn]] void refuse(const std::string& problem) { throw std::invalid_argument(problem); }
 
@@ -80,13 +79,32 @@ class Reader {
   }
 
   Tensor saved(py::handle object) const {
-    const int64_t width =
-        saved_per_row(stack_.hidden, stack_.layers, stack_.directions, stack_.layer_norm);
+    const int64_t width = saved_width();
     const Tensor tensor = exact(object, "saved", {stack_.rows, width}, stack_.compute_dtype());
     const bool contiguous = tensor.stride[2] == 1 && (stack_.rows < 2 || tensor.stride[1] == width);
     const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
     if (tensor && !(contiguous && aligned)) refuse("saved must be contiguous and aligned");
     return tensor;
+  }
+
+  // New results, on the device of `like`. ops.py has the same shapes for fake tensors.
+  py::object new_output(py::handle like) const {
+    const int64_t width = stack_.directions * stack_.hidden;
+    if (stack_.packed() || one_step_) return torch_abi::new_empty(like, {stack_.rows, width});
+    if (!swapped_) return torch_abi::new_empty(like, {stack_.steps, stack_.batch, width});
+    // Time-major in memory even with batch_first, as nn.GRU's is.
+    return torch_abi::new_empty_strided(like, {stack_.batch, stack_.steps, width},
+                                        {width, stack_.batch * width, 1});
+  }
+
+  py::object new_state(py::handle like) const {
+    if (one_step_) return py::none();
+    return torch_abi::new_empty(like,
+                                {stack_.layers * stack_.directions, stack_.batch, stack_.hidden});
+  }
+
+  py::object new_saved(py::handle like) const {
+    return torch_abi::new_empty(like, {stack_.rows, saved_width()}, stack_.compute_dtype());
   }
 
   std::vector<Weights> cells(const py::tuple& flat) const {
@@ -118,6 +136,10 @@ class Reader {
   static constexpr int64_t kMaxWidth = int64_t{1} << 24, kMaxValues = int64_t{1} << 50;
 
   static bool is_floating(Dtype dtype) { return dtype != Dtype::int64 && dtype != Dtype::boolean; }
+
+  int64_t saved_width() const {
+    return saved_per_row(stack_.hidden, stack_.layers, stack_.directions, stack_.layer_norm);
+  }
 
   void read_input(py::handle input, py::handle batch_sizes) {
     const View view = torch_abi::view(input, "input");
@@ -225,18 +247,30 @@ class Reader {
   bool one_step_ = false;  // a cell's call: nothing has a dimension for steps or layers
 };
 
-void forward(const py::tuple& form, py::handle input, const py::tuple& weights,
-             py::handle batch_sizes, py::handle lengths, py::handle resets, py::handle masks,
-             py::handle h0, py::handle output, py::handle h_n, py::handle saved) {
+// Returns the output and h_n. If `output` is None it allocates both, in the dtype of h0 or else of
+// the input; a cell's step has no h_n. If `saved` is True, it allocates and returns that too.
+py::tuple forward(const py::tuple& form, py::handle input, const py::tuple& weights,
+                  py::handle batch_sizes, py::handle lengths, py::handle resets, py::handle masks,
+                  py::handle h0, py::object output, py::object h_n, py::object saved) {
   Forward pass;
   const Reader read(pass, form, input, weights, batch_sizes, lengths, resets, masks);
-  if (output.is_none()) refuse("output is None");
   pass.h0 = read.state(h0, "hx");
+  if (output.is_none()) {
+    const py::handle like = h0.is_none() ? input : h0;
+    output = read.new_output(like);
+    h_n = read.new_state(like);
+  }
+  const bool allocates_saved = saved.ptr() == Py_True;
+  if (allocates_saved) saved = read.new_saved(input);
   pass.output = read.sequence(output, "output", pass.directions * pass.hidden);
   pass.h_n = read.state(h_n, "h_n");
   pass.saved = read.saved(saved);
-  const py::gil_scoped_release release;
-  backend::forward(pass);
+  {
+    const py::gil_scoped_release release;
+    backend::forward(pass);
+  }
+  return allocates_saved ? py::tuple(py::make_tuple(output, h_n, saved))
+                         : py::tuple(py::make_tuple(output, h_n));
 }
 
 void backward(const py::tuple& form, py::handle input, const py::tuple& weights,

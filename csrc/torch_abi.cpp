@@ -57,7 +57,8 @@ struct {
   const DlExchange* exchange;
   PyTypeObject* tensor_type;
   PyTypeObject* parameter_type;
-  PyObject* is_neg;
+  PyObject *is_neg, *new_empty, *new_empty_strided;
+  PyObject *float32, *float64, *dtype_keyword;
   int32_t (*parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
   int32_t (*get_num_threads)(uint32_t*);
 } torch;
@@ -80,6 +81,17 @@ Dtype dtype_of(DlDtype dtype, const char* name) {
   if (dtype.code == kInt && dtype.bits == 64) return Dtype::int64;
   if (dtype.code == kBool) return Dtype::boolean;
   refuse(name, "has a dtype that the kernels do not take");
+}
+
+py::object result_of(PyObject* call) {
+  if (!call) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(call);
+}
+
+py::tuple tuple_of(torch_abi::Shape values) {
+  py::tuple tuple(values.size());
+  for (size_t i = 0; i < values.size(); ++i) tuple[i] = values.begin()[i];
+  return tuple;
 }
 
 // A tensor without memory reports a null address plus its offset. Asking for the offset takes as
@@ -105,7 +117,13 @@ void torch_abi::load() {
                            std::to_string(torch.exchange->version.major));
   }
   py::object parameter = module.attr("nn").attr("Parameter");
-  torch.is_neg = py::object(tensor.attr("is_neg")).release().ptr();
+  const auto keep = [](py::object object) { return object.release().ptr(); };
+  torch.is_neg = keep(tensor.attr("is_neg"));
+  torch.new_empty = keep(tensor.attr("new_empty"));
+  torch.new_empty_strided = keep(tensor.attr("new_empty_strided"));
+  torch.float32 = keep(module.attr("float32"));
+  torch.float64 = keep(module.attr("float64"));
+  torch.dtype_keyword = keep(py::make_tuple("dtype"));
   torch.tensor_type = reinterpret_cast<PyTypeObject*>(tensor.release().ptr());
   torch.parameter_type = reinterpret_cast<PyTypeObject*>(parameter.release().ptr());
 
@@ -140,12 +158,29 @@ torch_abi::View torch_abi::view(py::handle object, const char* name) {
 
   // Zero, fake and freed tensors have no memory, and DLPack drops the lazy minus sign.
   if (!has_memory(object, raw)) refuse(name, "has no memory");
-  const auto negated =
-      py::reinterpret_steal<py::object>(PyObject_CallOneArg(torch.is_neg, object.ptr()));
-  if (!negated) throw py::error_already_set();
+  const py::object negated = result_of(PyObject_CallOneArg(torch.is_neg, object.ptr()));
   if (negated.ptr() != Py_False) refuse(name, "is a lazily negated view");
   view.tensor.data = static_cast<char*>(raw.data) + raw.byte_offset;
   return view;
+}
+
+// torch parses sizes sooner one by one than in a tuple.
+py::object torch_abi::new_empty(py::handle like, Shape shape, std::optional<Dtype> dtype) {
+  py::object sizes[3];
+  PyObject* arguments[5] = {like.ptr()};
+  size_t count = 1;
+  for (const int64_t size : shape) {
+    sizes[count - 1] = py::int_(size);
+    arguments[count] = sizes[count - 1].ptr();
+    ++count;
+  }
+  arguments[count] = dtype == Dtype::float64 ? torch.float64 : torch.float32;
+  return result_of(PyObject_Vectorcall(torch.new_empty, arguments, count,
+                                       dtype ? torch.dtype_keyword : nullptr));
+}
+
+py::object torch_abi::new_empty_strided(py::handle like, Shape shape, Shape strides) {
+  return py::handle(torch.new_empty_strided)(like, tuple_of(shape), tuple_of(strides));
 }
 
 host::Buffer host::allocate(int64_t bytes, Device device) {

@@ -87,12 +87,11 @@ class FusedStack(torch.autograd.Function):
     def forward(
         context: Any, fixed: tuple[Any, ...], input: Tensor, hx: Tensor | None, *weights: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        form, cells, hidden, batch_sizes, lengths, resets, masks = fixed
+        form, batch_sizes, lengths, resets, masks = fixed
         call = form, input, weights, batch_sizes, lengths, resets, masks
-        saved = native.new_saved(form, input, cells, hidden)
-        results = native.forward(call, hx, cells, hidden, saved)
+        output, h_n, saved = native.forward(call, hx, True)
         _save(context, call, hx, saved)
-        return results
+        return output, h_n
 
     @staticmethod
     @modes.never_a_graph
@@ -104,8 +103,8 @@ class FusedStack(torch.autograd.Function):
 _apply = super(torch.autograd.Function, FusedStack).apply
 
 
-def forward(call: Call, hx: Tensor | None, cells: int, hidden: int) -> tuple[Tensor, Tensor | None]:
-    """native.forward, recorded for autograd."""
+def forward(call: Call, hx: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The output and h_n of native.forward, recorded for autograd."""
     form, input, weights, batch_sizes, lengths, resets, masks = call
     cast = form.mixed and torch.is_autocast_enabled("cpu")
     # Here nn.GRU saves a copy of its input or nothing, so programs go on to `x += gru(x)[0]`.
@@ -118,7 +117,7 @@ def forward(call: Call, hx: Tensor | None, cells: int, hidden: int) -> tuple[Ten
     # Nor does it save hx for frozen or cast weights, so a state may be updated with copy_().
     if hx is not None and hx.is_cpu and (cast or not weights[1].requires_grad):
         hx = hx.clone()
-    return _apply((form, cells, hidden, batch_sizes, lengths, resets, masks), input, hx, *weights)
+    return _apply((form, batch_sizes, lengths, resets, masks), input, hx, *weights)
 
 
 def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -24,8 +24,6 @@ def shortcut(
     batch_sizes: Tensor | None,
     lengths: Any,
     resets: Any,
-    cells: int,
-    hidden: int,
 ) -> Any:
     """The results of a call that the kernels take as it is, else None.
 
@@ -35,7 +33,11 @@ def shortcut(
         return None
     if lengths is not None:
         lengths = checks.as_lengths(lengths)
-    if not input.is_cpu and not (input.is_cuda and cuda.takes_as_is(input, lengths)):
+    if input.is_cpu:
+        kernels = native.cpu
+    elif input.is_cuda and cuda.takes_as_is(input, lengths):
+        kernels = cuda.kernels
+    else:
         return None
     if resets is not None:
         resets = checks.as_tensor(resets, "resets")
@@ -43,11 +45,12 @@ def shortcut(
             given, resets = resets, resets.bool()
             if given.is_cpu and not given.equal(resets):
                 return None
-    call = form, input, weights, batch_sizes, lengths, resets, None
     try:
         if routes.needs_gradient(input, hx, weights):
-            return autograd.forward(call, hx, cells, hidden)
-        return native.forward(call, hx, cells, hidden)
+            return autograd.forward((form, input, weights, batch_sizes, lengths, resets, None), hx)
+        return kernels.forward(
+            form, input, weights, batch_sizes, lengths, resets, None, hx, None, None, None
+        )
     except (ValueError, AttributeError):
         return None
 
@@ -125,8 +128,7 @@ def _by_shortcut(batch: Batch, weights: list[Tensor], options: Options) -> Resul
     if form is None:
         return None
     input, hx, batch_sizes, lengths, resets = batch
-    cells, hidden = _cells(weights, options), weights[1].shape[-1]
-    return shortcut(form, input, hx, tuple(weights), batch_sizes, lengths, resets, cells, hidden)
+    return shortcut(form, input, hx, tuple(weights), batch_sizes, lengths, resets)
 
 
 def _run(batch: Batch, weights: list[Tensor], options: Options) -> Result:

@@ -42,8 +42,8 @@ class Kernels:
     processors: int = 0  # plan for no more multiprocessors than these
     tf32: bool | None = None  # in place of torch's flags
 
-    def forward(self, *arguments: Any) -> None:
-        self._call(self.module.forward, arguments)
+    def forward(self, *arguments: Any) -> Any:
+        return self._call(self.module.forward, arguments)
 
     def backward(self, *arguments: Any) -> None:
         self._call(self.module.backward, arguments)

@@ -82,7 +82,7 @@ def _fused(
     if route != routes.OPERATOR:
         run = autograd.forward if route == routes.AUTOGRAD else native.forward
         try:
-            return run(call, hx, hx.shape[0], hx.shape[2])  # type: ignore[return-value]
+            return run(call, hx)  # type: ignore[return-value]
         except ValueError:
             pass  # the operator resolves tensors that the kernels cannot read as they are
     # An exported program is mostly for inference. To torch 2.11's Dynamo, every graph is an export.

@@ -136,10 +136,7 @@ class GRU(parameters.HasOptions, nn.GRU):
             if isinstance(input, Tensor) and input.ndim == 3:
                 form = direct_form(self._option_values(), self.batch_first)
                 if form is not None:
-                    cells, hidden = len(self._all_weights), self.hidden_size
-                    results = calls.shortcut(
-                        form, input, hx, weights, None, lengths, resets, cells, hidden
-                    )
+                    results = calls.shortcut(form, input, hx, weights, None, lengths, resets)
                     if results is not None:
                         return results
             weights = list(weights)
@@ -206,9 +203,7 @@ class GRUCell(parameters.HasOptions, nn.GRUCell):
                 rows, state = input, hx
                 if rank == 1:
                     rows, state = input.unsqueeze(0), None if hx is None else hx.unsqueeze(0)
-                results = calls.shortcut(
-                    form, rows, state, given, None, None, None, 1, self.hidden_size
-                )
+                results = calls.shortcut(form, rows, state, given, None, None, None)
                 if results is not None:
                     return results[0] if rank == 2 else results[0].squeeze(0)
         weights, bias = self._weights()

@@ -1,8 +1,8 @@
-"""Loads the kernels, and allocates their results."""
+"""Loads the kernels, and calls them."""
 
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -40,45 +40,12 @@ def kernels(input: Tensor) -> Any:
     return cuda.kernels if input.is_cuda else cpu
 
 
-def compute_dtype(input: Tensor) -> torch.dtype:
-    return torch.float64 if input.dtype == torch.float64 else torch.float32
+def forward(call: Call, hx: Tensor | None, saved: Tensor | Literal[True] | None = None) -> Any:
+    """The output and h_n; and if `saved` is True, a new tensor of what backward needs.
 
-
-def new_output(form: Form, input: Tensor, like: Tensor, hidden: int) -> Tensor:
-    """Time-major in memory even with batch_first, as nn.GRU's is."""
-    width = 2 * hidden if form.bidirectional else hidden
-    shape = input.shape
-    if len(shape) == 2:
-        return like.new_empty(shape[0], width)
-    if form.batch_first:
-        return like.new_empty_strided((shape[0], shape[1], width), (width, shape[0] * width, 1))
-    return like.new_empty(shape[0], shape[1], width)
-
-
-def new_saved(form: Form, input: Tensor, cells: int, hidden: int) -> Tensor:
-    layers = cells // 2 if form.bidirectional else cells
-    width = cpu.saved_per_row(hidden, layers, form.bidirectional, form.layer_norm)
-    shape = input.shape
-    rows = shape[0] if len(shape) == 2 else shape[0] * shape[1]
-    return input.new_empty(rows, width, dtype=compute_dtype(input))
-
-
-def forward(
-    call: Call, hx: Tensor | None, cells: int, hidden: int, saved: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """The output and h_n. A 2-D input that is not packed is a cell's step, which has no h_n."""
-    form, input, weights, batch_sizes, lengths, resets, masks = call
-    output = new_output(form, input, input if hx is None else hx, hidden)
-    if batch_sizes is None and input.ndim == 2:
-        h_n = None
-    elif hx is None:
-        h_n = input.new_empty(cells, input.shape[not form.batch_first], hidden)
-    else:
-        h_n = torch.empty_like(hx, memory_format=torch.contiguous_format)
-    kernels(input).forward(
-        form, input, weights, batch_sizes, lengths, resets, masks, hx, output, h_n, saved
-    )
-    return output, h_n
+    A 2-D input that is not packed is a cell's step, which has no h_n.
+    """
+    return kernels(call[1]).forward(*call, hx, None, None, saved)
 
 
 def new_gradients(sources: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor | None]:

@@ -1,5 +1,6 @@
 """The kernels as registered operators: one node each, to compilers and dispatch modes."""
 
+import math
 from typing import Any
 
 import torch
@@ -43,9 +44,12 @@ def _readable(form: list[bool], input: Tensor, weights: list[Tensor], *rest: Any
 
 
 def _new_saved(form: Form, input: Tensor, hx: Tensor, save: bool) -> Tensor:
+    dtype = torch.promote_types(input.dtype, torch.float32)
     if not save:
-        return input.new_empty(0, dtype=native.compute_dtype(input))
-    return native.new_saved(form, input, int(hx.shape[0]), int(hx.shape[2]))
+        return input.new_empty(0, dtype=dtype)
+    layers = int(hx.shape[0]) // (1 + form.bidirectional)
+    width = native.cpu.saved_per_row(int(hx.shape[2]), layers, form.bidirectional, form.layer_norm)
+    return input.new_empty(math.prod(input.shape[:-1]), width, dtype=dtype)
 
 
 @modes.never_a_graph
@@ -58,13 +62,19 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor | None, Tensor]:
     # Padding and layer norm leave gaps in it that nothing reads.
     if torch.are_deterministic_algorithms_enabled():
         saved.zero_()
-    return *native.forward(call, hx, hx.shape[0], hx.shape[2], saved if save else None), saved
+    output, h_n = native.forward(call, hx, saved if save else None)
+    return output, h_n, saved
 
 
-def _forward_shapes(form: list[bool], input: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    hx, save = rest[-2:]
-    output = native.new_output(Form(*form), input, hx, hx.shape[2])
-    return output, hx.new_empty(hx.shape), _new_saved(Form(*form), input, hx, save)
+def _forward_shapes(fields: list[bool], input: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    form, (hx, save) = Form(*fields), rest[-2:]
+    width = (1 + form.bidirectional) * hx.shape[2]
+    shape = *input.shape[:-1], width
+    if form.batch_first and input.dim() == 3:
+        output = hx.new_empty_strided(shape, (width, shape[0] * width, 1))
+    else:
+        output = hx.new_empty(shape)
+    return output, hx.new_empty(hx.shape), _new_saved(form, input, hx, save)
 
 
 @modes.never_a_graph

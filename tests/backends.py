@@ -46,8 +46,9 @@ class Counted:
         return getattr(self.module, name)
 
     def forward(self, *arguments):
-        self.module.forward(*arguments)
+        results = self.module.forward(*arguments)
         self.passes["forward"] += 1
+        return results
 
     def backward(self, *arguments):
         self.module.backward(*arguments)

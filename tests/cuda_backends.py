@@ -16,12 +16,19 @@ SCHEDULES = ["forward", "reverse", "random"]
 NAMES = ["executor", "gpu"]
 
 
+class PoisonedAllocations(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result.fill_(torch.nan) if function.__name__.startswith("new_empty") else result
+
+
 class Simulated(cuda.Kernels):
     """The CUDA route on CPU tensors. Results start as NaN, so an unwritten one shows."""
 
     def forward(self, *arguments):
-        self._poison(arguments[8:])
-        super().forward(*arguments)
+        self._poison(filter(torch.is_tensor, arguments[8:]))
+        with PoisonedAllocations():
+            return super().forward(*arguments)
 
     def backward(self, *arguments):
         self._poison((*arguments[10:12], *arguments[12]))

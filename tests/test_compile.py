@@ -129,6 +129,15 @@ def test_compiled_autograd(kernels):
     assert kernels.passes["backward"] == 1
 
 
+def test_a_saved_graph_may_leave_out_the_autocast_field(kernels):
+    layer, input, hx = variant(), randn(4, 2, 3), randn(1, 2, 5)
+    form = [False, False, True, True, False, True]
+    output = ops.forward(form, input, layer.all_weights[0], *[None] * 4, hx, True)[0]
+    outputs = output, layer(input, hx)[0]
+    assert torch.equal(*outputs)
+    assert torch.equal(*(torch.autograd.grad(o.sum(), layer.bias_hh_l0)[0] for o in outputs))
+
+
 @pytest.mark.parametrize("case", ["plain", "packed", "options"])
 def test_opcheck(case):
     options = case == "options"

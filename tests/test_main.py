@@ -38,11 +38,12 @@ def test_one_shape_runs_on_the_kernels(kernels, capsys):
 
 
 @pytest.mark.parametrize("factor", [1.0001, float("nan")])
-@pytest.mark.parametrize(("name", "position"), [("forward", 8), ("backward", 10)])
-def test_a_wrong_output_or_gradient_fails(kernels, capsys, name, position, factor):
+@pytest.mark.parametrize("name", ["forward", "backward"])
+def test_a_wrong_output_or_gradient_fails(kernels, capsys, name, factor):
     def faulty(*arguments):
-        getattr(kernels.module, name)(*arguments)
-        arguments[position].mul_(factor)
+        results = getattr(kernels.module, name)(*arguments)
+        (results[0] if name == "forward" else arguments[10]).mul_(factor)
+        return results
 
     setattr(kernels, name, faulty)
     assert command.main(SMALL) == 1

@@ -15,7 +15,7 @@ OWN = {
     "explain": ["training"],
 }
 EXTREMES = [-(2**63), -(2**31), -1, 0, 1, 2, 255, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**63 - 1, 2**64]
-JUNK = [None, 0, 1.5, "text", [], (), (None,) * 6, object(), torch.Tensor]
+JUNK = [None, 0, 1.5, "text", [], (), (None,) * 7, object(), torch.Tensor]
 MARK = 7  # fills the results beforehand
 
 
