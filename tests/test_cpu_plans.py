@@ -52,10 +52,36 @@ def test_many_rows_by_unpacked_weights(cpu_backend, batch, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("batch", [1, 2, 11])
+@pytest.mark.parametrize("batch", [1, 2, 7])
 def test_few_rows_by_16_bit_weights_in_place(cpu_backend, batch, dtype):
     cpu_backend.force_plan(False, 1, 2, 64, 64, False)
     Case(1, batch, 48, 80, {"num_layers": 2}, dtype).check(cpu_backend)
+
+
+@settings(max_examples=60)
+@given(cases(variants=False, largest=(1, 3, 40, 70)), st.sampled_from([1, 2, 3, 8]))
+def test_a_streams_step(cpu_backend, case, slices):
+    cpu_backend.force_plan(False, 1, slices, 0, 0, False)
+    case.options["bidirectional"] = False
+    with torch.no_grad():
+        input = torch.zeros(1, case.inputs, dtype=case.dtype)
+        assert "a stream's step" in fused_gru.explain(case.layer(), input)
+    case.check(cpu_backend)
+
+
+def test_a_streams_team_repeats_bit_for_bit_under_contention(kernels):
+    case = Case(1, 2, 16, 128, {"num_layers": 5})
+    layer, threads = case.layer(), torch.get_num_threads()
+    kernels.force_plan(False, 1, 8, 0, 0, False)
+    try:
+        first = case.results(layer, gradients=False)
+        for count in (1, 2, 3, 8) * 50:
+            torch.set_num_threads(count)
+            again = case.results(layer, gradients=False)
+            assert all(torch.equal(first[name], again[name]) for name in first)
+    finally:
+        kernels.release_plan()
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("slices", [1, 8], ids=["pipeline", "slices"])

@@ -1,6 +1,7 @@
 # The module `name`, and its kernels as `name`_kernels for programs that have no Python.
 function(add_cpu_backend name)
-  set(sources backend.cpp backward.cpp forward.cpp matrix.cpp planner.cpp rows.cpp unpacked.cpp)
+  set(sources backend.cpp backward.cpp forward.cpp matrix.cpp planner.cpp rows.cpp streaming.cpp
+              unpacked.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   add_library(${name}_kernels OBJECT ${sources})
   target_include_directories(${name}_kernels PUBLIC ${PROJECT_SOURCE_DIR}/csrc)

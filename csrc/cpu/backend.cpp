@@ -54,6 +54,8 @@ class Layers {
 
 template <class T>
 void forward(const Forward& pass) {
+  if (const auto plan = pass.saved ? std::nullopt : streaming_plan<T>(pass))
+    return stream<T>(pass, *plan);
   const Layers<T> layers(pass, pass.saved);
   prefer_huge_pages(pass.saved, layers.saved_values());
   prefer_huge_pages(pass.output, layers.output_values());
@@ -98,7 +100,9 @@ std::string explain(const Stack& stack, bool training) {
   const Layers<T> layers(stack, {});
   const Layer<T> first = layers.at(0, stack.input);
   std::string text = std::string(kInstructionSet) + (sizeof(T) == 4 ? " float32" : " float64") +
-                     " kernels; forward: " + first.plan(false).describe();
+                     " kernels; forward: ";
+  const auto streaming = training ? std::nullopt : streaming_plan<T>(stack);
+  text += streaming ? "a stream's step, " + streaming->describe() : first.plan(false).describe();
   if (training) text += "; backward: " + first.plan(true).describe();
   return text;
 }

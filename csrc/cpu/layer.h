@@ -3,6 +3,7 @@
 #pragma once
 
 #include <new>
+#include <optional>
 
 #include "norm.h"
 #include "planner.h"
@@ -161,6 +162,12 @@ class Workers {
 // forward.cpp: writes the layer's output and its slabs of h_n.
 template <class T>
 void forward_layer(const Forward& pass, const Layer<T>& layer, const Tensor& output);
+
+// streaming.cpp: a plan, if inference is a plain step of a few sequences; and the whole pass on it.
+template <class T>
+std::optional<Plan> streaming_plan(const Stack& stack);
+template <class T>
+void stream(const Forward& pass, const Plan& plan);
 
 // backward.cpp: writes `grad_input`, if present, and the layer's other gradients.
 template <class T>

@@ -30,9 +30,10 @@ PYBIND11_MODULE(FUSED_GRU_MODULE, module) {
          bool backward, uint16_t threads, uint32_t l2_bytes) {
         if (!steps || !inputs || !hidden || !threads)
           throw py::value_error("sizes must be positive");
-        const Plan plan = plan_for({steps, batch, int64_t{steps} * batch, inputs, hidden,
-                                    bidirectional ? 2 : 1, true, false, backward, sizeof(float)},
-                                   {threads, kVectorBytes, kTileRows, l2_bytes});
+        const Plan plan =
+            plan_for(Problem{steps, batch, int64_t{steps} * batch, inputs, hidden,
+                             bidirectional ? 2 : 1, true, false, backward, sizeof(float)},
+                     {threads, kVectorBytes, kTileRows, l2_bytes});
         return py::dict("split_directions"_a = plan.split_directions, "parts"_a = plan.parts,
                         "slices"_a = plan.slices, "sequences"_a = plan.sequences,
                         "block_rows"_a = plan.block_rows, "packed"_a = plan.packed,

@@ -74,6 +74,13 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   return plan;
 }
 
+// Rows times some vectors of weights, which are read `trips` times, at two FMAs in a cycle.
+double product_cycles(const Machine& machine, double rows, double weights, double trips) {
+  const double bytes = weights * machine.vector_bytes;
+  const double near = std::min(bytes, 0.75 * machine.l2_bytes);
+  return std::max(rows * weights / 2, trips * bytes / kFromL2) + trips * (bytes - near) / kFromL3;
+}
+
 // The time of the slowest worker.
 double cycles(const Problem& problem, const Machine& machine, const Plan& plan) {
   const double all_units = vectors(problem.hidden, problem, machine);
@@ -83,13 +90,10 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   const double steps = problem.steps * ceil_div(batch, plan.sequences);
   const double blocks = std::ceil(rows / plan.block_rows);
 
-  // Vectors of weights that a worker multiplies each row by, at two FMAs in a cycle.
+  // Vectors of weights that a worker multiplies each row by.
   const double recurrent = 3 * units * problem.hidden, projection = 3 * units * problem.inputs;
   const auto product = [&](double weights, double trips) {
-    if (plan.paired) weights /= 2;
-    const double bytes = weights * machine.vector_bytes;
-    const double near = std::min(bytes, 0.75 * machine.l2_bytes);
-    return std::max(rows * weights / 2, trips * bytes / kFromL2) + trips * (bytes - near) / kFromL3;
+    return product_cycles(machine, rows, plan.paired ? weights / 2 : weights, trips);
   };
   const double stepping =
       product(recurrent, steps) + rows * units * kGatesPerVector + steps * kStep;
@@ -171,6 +175,35 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
     }
   }
   return best;
+}
+
+Plan plan_for(const Stream& stream, const Machine& machine) {
+  const int64_t lanes = machine.vector_bytes / stream.value_bytes;
+  const int64_t all_units = ceil_div(stream.hidden, lanes);
+  const int64_t depth = stream.inputs + (2 * stream.layers - 1) * stream.hidden;
+  const auto cycles = [&](int slices) {
+    const double weights = 3 * ceil_div(all_units, slices) * depth;
+    const double time = product_cycles(machine, stream.batch, weights, 1);
+    if (slices == 1) return time;
+    return time + kLaunch + kLaunchPerThread * (machine.threads + slices) +
+           stream.layers * (kMeeting + kMeetingPerMember * slices);
+  };
+  int best = 1;
+  for (int slices = std::min<int64_t>(machine.threads, all_units); slices > 1; slices /= 2) {
+    if (cycles(slices) < cycles(best)) best = slices;
+  }
+  return {false, 1, best, stream.batch, stream.batch};
+}
+
+std::optional<Plan> plan_stream_here(const Stream& stream) {
+  const Machine machine = this_machine();
+  Plan plan = plan_for(stream, machine);
+  if (!is_forced) return plan;
+  const std::lock_guard lock(forced_mutex);
+  if (forced.packed || forced.pipelined || forced.parts > 1) return {};
+  const int64_t units = ceil_div(stream.hidden * stream.value_bytes, machine.vector_bytes);
+  plan.slices = std::clamp<int64_t>(forced.slices, 1, std::min<int64_t>(units, 256));
+  return plan;
 }
 
 Plan plan_here(const Problem& problem) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace fused_gru::cpu {
@@ -14,6 +15,12 @@ struct Problem {
   int64_t value_bytes;
   bool usable_in_place = true;     // whether a product can read W_hh with no conversion
   bool bfloat16_products = false;  // whether factors may be rounded to bfloat16
+};
+
+// One step of a few sequences through all layers.
+struct Stream {
+  int64_t batch, inputs, hidden, layers;
+  int64_t value_bytes;
 };
 
 struct Machine {
@@ -42,11 +49,14 @@ struct Plan {
   std::string describe() const;
 };
 
-// A pure function.
+// Pure functions. A stream has one team, of slices, and its weights in place.
 Plan plan_for(const Problem& problem, const Machine& machine);
+Plan plan_for(const Stream& stream, const Machine& machine);
 
 // The plan for this machine and the host's thread count, unless one is forced.
 Plan plan_here(const Problem& problem);
+// Absent if the forced plan is not of a stream's kind.
+std::optional<Plan> plan_stream_here(const Stream& stream);
 
 // For tests and tuning: makes every later call, on any thread, take the valid plan nearest to this
 // one: with the planner's own blocking if `sequences` is 0, and paired wherever it can be. Null

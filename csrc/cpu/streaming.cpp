@@ -1,0 +1,117 @@
+// One step of a few sequences through a whole stack, as a stream takes it. Nothing here is worth
+// packing or blocking, so a team starts once, and each layer is one of its phases.
+#include "activations.h"
+#include "layer.h"
+#include "spots.h"
+
+namespace fused_gru::cpu {
+namespace {
+
+// One slice of the hidden units. "Gates" are columns [r | z | n] of these units.
+template <class T>
+class StreamingSlice {
+ public:
+  struct Shared {
+    Matrix<T> states[2];  // (B, H): layers read one and write the other in turn
+
+    Shared(Scratch& scratch, const Stack& stack, const Plan&) {
+      for (Matrix<T>& state : states) state = scratch.matrix<T>(stack.batch, stack.hidden);
+    }
+  };
+
+  StreamingSlice(Scratch& scratch, const Plan& plan, const Shared& shared, int index,
+                 const Forward& pass)
+      : pass_(pass), shared_(shared), units_(Columns<T>::share(pass.hidden, index, plan.slices)) {
+    input_ = scratch.matrix<T>(pass.batch, pass.inputs);
+    previous_ = scratch.matrix<T>(pass.batch, pass.hidden);
+    bias_ = scratch.take<T>(kGates * units_.padded());
+    input_terms_ = scratch.matrix<T>(pass.batch, kGates * units_.padded());
+    recurrent_terms_ = scratch.matrix<T>(pass.batch, kGates * units_.padded());
+  }
+
+  void step(int64_t layer) const {
+    const int64_t batch = pass_.batch, hidden = pass_.hidden, padded = units_.padded();
+    const Weights& weights = pass_.weights[layer];
+    if (layer == 0) read_rows({pass_.input, batch}, pass_.inputs, input_);
+    read_rows({pass_.h0.from(layer, 0, 0), batch}, hidden, previous_);
+    affine(previous_, hidden, weights.weight_hh, weights.bias_hh, recurrent_terms_);
+    affine(layer == 0 ? input_ : shared_.states[~layer & 1], layer == 0 ? pass_.inputs : hidden,
+           weights.weight_ih, weights.bias_ih, input_terms_);
+
+    const Matrix<T> x = input_terms_, h = recurrent_terms_;
+    const Matrix<T> previous = own(previous_), next = own(shared_.states[layer & 1]);
+    for_each_spot<T>(batch, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
+      const auto term = [&](Matrix<T> terms, Gate gate) FUSED_GRU_LAMBDA {
+        return at.load({terms.data + gate * padded, terms.pitch});
+      };
+      const auto reset = cell::gate(term(x, kReset), term(h, kReset));
+      const auto update = cell::gate(term(x, kUpdate), term(h, kUpdate));
+      const auto candidate =
+          cell::candidate_reset_after(term(x, kCandidate), reset, term(h, kCandidate));
+      at.store(next, cell::next_state(update, candidate, at.load(previous)));
+    });
+    write_rows(next, units_.count, {pass_.h_n.from(layer, 0, units_.first), batch});
+    if (layer < pass_.layers - 1) return;
+    write_rows(next, units_.count, {pass_.output.from(0, 0, units_.first), batch});
+  }
+
+ private:
+  // terms = left * weight^T + bias
+  void affine(Matrix<T> left, int64_t depth, const Tensor& weight, const Tensor& bias,
+              Matrix<T> terms) const {
+    const int64_t hidden = pass_.hidden, padded = units_.padded();
+    read_gates(bias, hidden, units_, bias_);
+    const int together = units_.count == hidden && padded == hidden ? kGates : 1;
+    for (int gate = 0; gate < kGates; gate += together) {
+      multiply_unpacked<T>(left, pass_.batch, depth,
+                           weight.from(0, gate * hidden + units_.first, 0), together * units_.count,
+                           {bias_ + gate * padded, 0}, terms.from(0, gate * padded));
+    }
+  }
+
+  Matrix<T> own(Matrix<T> all_units) const { return all_units.from(0, units_.first); }
+
+  const Forward& pass_;
+  const Shared shared_;
+  const Columns<T> units_;
+  Matrix<T> input_, previous_;               // (B, I) and (B, H)
+  T* bias_;                                  // (gates)
+  Matrix<T> input_terms_, recurrent_terms_;  // (B, gates)
+};
+
+}  // namespace
+
+template <class T>
+std::optional<Plan> streaming_plan(const Stack& stack) {
+  // With more sequences, it is faster to share them out than the units.
+  const bool few = stack.batch >= 1 && stack.batch <= 8;
+  const bool plain = stack.directions == 1 && stack.reset_after && !stack.layer_norm &&
+                     !stack.lengths && !stack.resets && !stack.masks;
+  if (stack.steps != 1 || !few || !plain) return {};
+  int64_t inputs = stack.inputs;
+  for (const Weights& cell : stack.weights) {
+    if (!is_readable<T>(cell.weight_ih, inputs) || !is_readable<T>(cell.weight_hh, stack.hidden))
+      return {};
+    inputs = stack.hidden;
+  }
+  return plan_stream_here({stack.batch, stack.inputs, stack.hidden, stack.layers, sizeof(T)});
+}
+
+template <class T>
+void stream(const Forward& pass, const Plan& plan) {
+  Scratch scratch;
+  Workers<StreamingSlice<T>> workers(plan);
+  scratch.allocate([&] { workers.carve(scratch, pass); });
+  workers.run(Sequences(pass), 1, [&](Team& team, auto* slices, const Job&) {
+    for (int64_t layer = 0; layer < pass.layers; ++layer) {
+      team.phase([&](int i) { slices[i].step(layer); });
+    }
+  });
+}
+
+template std::optional<Plan> streaming_plan<float>(const Stack&);
+template std::optional<Plan> streaming_plan<double>(const Stack&);
+template void stream<float>(const Forward&, const Plan&);
+template void stream<double>(const Forward&, const Plan&);
+
+}  // namespace fused_gru::cpu
