@@ -55,7 +55,7 @@ def test_many_rows_by_unpacked_weights(cpu_backend, batch, dtype):
 @pytest.mark.parametrize("batch", [1, 2, 7])
 def test_few_rows_by_16_bit_weights_in_place(cpu_backend, batch, dtype):
     cpu_backend.force_plan(False, 1, 2, 64, 64, False)
-    Case(1, batch, 48, 80, {"num_layers": 2}, dtype).check(cpu_backend)
+    Case(1, batch, 48, 83, {"num_layers": 2}, dtype).check(cpu_backend)
 
 
 @settings(max_examples=60)

@@ -47,9 +47,16 @@ FUSED_GRU_INLINE Vec<T, kRows> dots(Matrix<T> left, int64_t depth,
       if constexpr (kFetch) fetch_ahead<T>(weights[0] + ahead, k, kCount);
       step([&](auto format, const void* from) FUSED_GRU_LAMBDA { return format.load(from); });
     }
-    if constexpr (std::is_same_v<Format, Plain<T>>) {
-      if (k < depth)
-        step([&](auto, const T* from) FUSED_GRU_LAMBDA { return S::load(from, depth - k); });
+    if (const int rest = depth - k) {
+      step([&]([[maybe_unused]] auto format, const auto* from) FUSED_GRU_LAMBDA {
+        if constexpr (std::is_same_v<Format, Plain<T>>) {
+          return S::load(from, rest);
+        } else {
+          // The last whole vector, less what has been counted.
+          const int counted = kLanes<T> - rest;
+          return S::first_lanes(counted) ? S::broadcast(0) : format.load(from - counted);
+        }
+      });
     }
     unrolled<__builtin_ctz(kCount)>([&](auto stage) FUSED_GRU_LAMBDA {
       constexpr int kDistance = 1 << stage;

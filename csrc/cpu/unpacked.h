@@ -20,7 +20,7 @@ template <class T>
 bool is_readable(const Tensor& weights, int64_t depth) {
   const bool narrow = size_of(weights.dtype) == 2 && weights.stride[2] == 1 &&
                       reinterpret_cast<uintptr_t>(weights.data) % 2 == 0;
-  return is_native<T>(weights) || (narrow && depth % kLanes<T> == 0);
+  return is_native<T>(weights) || (narrow && depth >= kLanes<T>);
 }
 
 // result = start + left * weights^T, for `columns` rows of weights as they lie. `left` is padded to
