@@ -1,6 +1,7 @@
 """Every CPU plan gives the same results, and the planner chooses sensible ones."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -127,6 +128,17 @@ def test_small_problems_stay_on_one_thread(shape):
 @pytest.mark.parametrize("shape", [(32, 64, 512, 1024), (100, 2000, 8, 16), (100, 256, 256, 256)])
 def test_large_problems_fill_64_cores(shape, backward):
     assert workers(plan_for(shape, 64, backward)) >= 48
+
+
+@pytest.mark.parametrize(("hidden", "least", "most"), [(16, 1, 1), (128, 1, 1), (1024, 16, 64)])
+def test_a_stream_takes_threads_as_its_weights_grow(hidden, least, most):
+    layer, threads = fused_gru.GRU(hidden, hidden, 2).requires_grad_(False), torch.get_num_threads()
+    torch.set_num_threads(64)
+    try:
+        line = fused_gru.explain(layer, torch.zeros(1, 1, hidden))
+    finally:
+        torch.set_num_threads(threads)
+    assert least <= int(re.search(r"a stream's step, (\d+)", line)[1]) <= most
 
 
 def test_one_sequence_with_large_weights_splits_its_units():

@@ -19,6 +19,12 @@ constexpr bool kCanPair = false;
 
 constexpr int64_t pairs_for(int64_t values) { return ceil_div(values, 2); }
 
+// Whether the rows of a tensor are arrays of pairs already.
+inline bool lies_in_pairs(const Tensor& tensor, int64_t columns) {
+  return tensor.dtype == Dtype::bfloat16 && tensor.stride[2] == 1 && tensor.stride[1] % 2 == 0 &&
+         columns % 2 == 0 && reinterpret_cast<uintptr_t>(tensor.data) % sizeof(float) == 0;
+}
+
 // Operations on one register of pairs.
 struct Pairs {
   using S = Simd<float>;

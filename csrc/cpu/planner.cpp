@@ -67,8 +67,10 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const bool pairs = machine.fast_pairs && suits_pairs(problem);
   const int64_t longer = pairs && problem.backward && !plan.pipelined ? 2 : 1;
   plan.block_rows = std::max(std::min(longer * wanted, rows), plan.sequences);
-  // Packing costs as much as a few rows, and more if the copy leaves the cache.
-  plan.packed = rows > (distant && problem.steps == 1 ? 64 : 24) ||
+  // Packing costs as much as a few rows, and more if the copy leaves the cache. Pairs need it.
+  plan.packed = rows > (pairs                           ? 11
+                        : distant && problem.steps == 1 ? 64
+                                                        : 24) ||
                 (!problem.usable_in_place && (problem.backward || problem.steps > 2));
   plan.paired = pairs && plan.packed;
   return plan;

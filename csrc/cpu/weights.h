@@ -77,13 +77,20 @@ class ForwardWeights {
   void load(const Tensor& weights) {
     weights_ = weights;
     if (!strips_) return;
+    const bool ready = left_pairs_ && lies_in_pairs(weights, depth_);
     for (int gate = 0; gate < kGates; ++gate) {
-      for_each_run(
-          gate, is_native<T>(weights), kLanes<T>, [&](const Tensor& rows, int count, int64_t unit) {
-            if (left_pairs_) pair_columns(in_place<T>(rows), count, depth_, stage_);
-            transpose_to_strip(left_pairs_ ? stage_ : in_place<T>(rows), count, strip_depth_,
-                               strips_[gate * units_.vectors() + unit / kLanes<T>]);
-          });
+      const auto pack = [&](const Tensor& rows, int count, int64_t unit) {
+        Matrix<T> from = in_place<T>(rows);
+        if (ready) {
+          from.pitch /= 2;
+        } else if (left_pairs_) {
+          pair_columns(from, count, depth_, stage_);
+          from = stage_;
+        }
+        transpose_to_strip(from, count, strip_depth_,
+                           strips_[gate * units_.vectors() + unit / kLanes<T>]);
+      };
+      for_each_run(gate, ready || is_native<T>(weights), kLanes<T>, pack);
     }
   }
 
