@@ -14,7 +14,7 @@ from . import report
 from .suites import Row, against_peers, rows_of
 from .timing import Contenders
 
-TIMED = ("training", "inference", "ways", "variants", "sweep")
+TIMED = ("training", "inference", "ways", "narrow", "variants", "sweep")
 SUITES = (*TIMED, "memory", "micro")
 
 

@@ -105,6 +105,9 @@ def prepare(row: Row, contender: str, threads: int) -> Run:
     torch.set_grad_enabled(row.training)
     if contender == "fused-plain":
         row = replace(row, way="plain")
+    # For the whole process, as around a whole model: torch then casts nn.GRU's weights only once.
+    torch.set_autocast_enabled("cpu", row.way == "autocast")
+    torch.clear_autocast_cache()
     function, arguments, sources = _call(row, contender)
     if not row.training:
         return repeating(function, *arguments)

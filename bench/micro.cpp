@@ -41,6 +41,20 @@ extern "C" double peak(int calls) {
   return 2.0 * calls * kRounds * kChains * kLanes<float>;
 }
 
+// Reads as many floats in order, `calls` times.
+extern "C" void run_reads(int calls, int count) {
+  using V = Vec<float, 8>;
+  static const Matrix<float> from = random_matrix(1, 1 << 20);
+  V sums = 0;
+  for (; calls > 0; --calls) {
+    for (const float* at = from.data; at < from.data + count; at += 8 * kLanes<float>) {
+      sums = sums + V::from([&](int i) { return Simd<float>::load(at + i * kLanes<float>); });
+    }
+  }
+  [[maybe_unused]] volatile float sink;
+  unrolled<8>([&](int i) { sink = Simd<float>::sum(sums.at[i]); });
+}
+
 // Either rows times packed weights, or the transposed product that gives a weight's gradient.
 extern "C" void prepare_product(int rows, int depth, int columns, int gradient) {
   const int64_t vectors = vectors_for<float>(columns);

@@ -1,4 +1,4 @@
-"""The FMA peak, and microbenchmarks of the tile, the activations and a call's overhead."""
+"""The FMA peak, and microbenchmarks of the caches, the tile, the activations and a call's overhead."""
 
 import ctypes
 import functools
@@ -53,6 +53,11 @@ def peak(threads: int) -> float:
     return max(rates)
 
 
+class _Allocating(torch.nn.Module):
+    def forward(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.empty_like(like), torch.empty_like(like)
+
+
 def _seconds(run: Run) -> float:
     return statistics.median(samples(run, 0.2))
 
@@ -61,6 +66,9 @@ def measure() -> dict[str, str]:
     """All on one thread."""
     library, limit = _library(), peak(1)
     found = {"FMA peak of one core": f"{limit / 1e9:.0f} GFLOP/s"}
+    for size in (384, 1536):  # KB: a core's share of the weights in `single` and in `stream-256`
+        seconds = _seconds(lambda calls, size=size: library.run_reads(calls, size * 256))  # type: ignore[misc]
+        found[f"reading {size} KB again and again"] = f"{size * 1024 / seconds / 1e9:.0f} GB/s"
     for rows, depth, columns, gradient in PRODUCTS:
         library.prepare_product(rows, depth, columns, gradient)
         rate = 2 * rows * depth * columns / _seconds(library.run_product)
@@ -74,9 +82,7 @@ def measure() -> dict[str, str]:
     with torch.no_grad():
         calls = {
             "nn.Identity": repeating(torch.nn.Identity(), input),
-            "allocating two results": repeating(
-                lambda: (hx.new_empty(1, 1, 1), torch.empty_like(hx))
-            ),
+            "a module that only allocates two results": repeating(_Allocating(), hx),
             "GRU(1, 1)": repeating(fused_gru.GRU(1, 1), input, hx),
             "GRUCell(1, 1)": repeating(fused_gru.GRUCell(1, 1), input[0], hx[0]),
         }

@@ -37,6 +37,8 @@ class Result:
                 "vs loop": self.seconds["loop"] / ours,
             }
         found = {"vs nn.GRU": self.seconds["torch"] / ours}
+        if "fused-plain" in self.seconds:
+            found["vs float32"] = self.seconds["fused-plain"] / ours
         if self.row.way == "plain":
             # Twice the fastest peer or 90% of the peak, and never slower than that peer.
             limit = self.row.flops / self.peak

@@ -15,7 +15,7 @@ class Row:
     layers: int = 1
     bidirectional: bool = False
     training: bool = False
-    way: str = "plain"  # how the layer is called: a key of WAYS or VARIANTS
+    way: str = "plain"  # how the layer is called: one of WAYS, NARROW or VARIANTS
     contenders: tuple[str, ...] = field(default=(), compare=False)
 
     @property
@@ -75,10 +75,11 @@ WAYS = (
     "packed",
     "dropout",
     "float64",
-    "bfloat16",
-    "float16",
     "compiled",
 )
+
+# Ways with 16 bits, which are also timed against float32.
+NARROW = ("bfloat16", "autocast", "float16")
 
 # Constructor options; `lengths` and `resets` are arguments of the call.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -102,12 +103,20 @@ def _ways() -> list[Row]:
     calls = [(row, way) for row in (_FORECAST, _MEDIUM) for way in WAYS]
     calls = [(row, way) for row, way in calls if way != "dropout" or row.layers > 1]
     calls += [(row, "cell") for row in (_STREAMS[0], replace(_STREAMS[1], layers=1), _ACTORS)]
-    calls += [(_STREAMS[0], way) for way in ("unbatched", "functional", "bfloat16")]
-    calls += [(_STREAMS[1], way) for way in ("bfloat16", "float16")]
+    calls += [(_STREAMS[0], way) for way in ("unbatched", "functional")]
     return [
         replace(row, way=way, training=training, contenders=("fused", "torch"))
         for training in (True, False)
         for row, way in calls
+    ]
+
+
+def _narrow() -> list[Row]:
+    return [
+        replace(row, way=way, training=training, contenders=("fused", "fused-plain", "torch"))
+        for training in (True, False)
+        for way in NARROW
+        for row in (*_STREAMS, _ACTORS, _FORECAST, _MEDIUM, _WIDE)
     ]
 
 
@@ -149,6 +158,6 @@ def rows_of(suite: str, count: int, seed: int) -> list[Row]:
     if suite in ("training", "inference"):
         training = suite == "training"
         return [against_peers(row, training) for row in (_TRAINING if training else _INFERENCE)]
-    return (
-        _ways() if suite == "ways" else _variants() if suite == "variants" else _sweep(count, seed)
-    )
+    if suite == "sweep":
+        return _sweep(count, seed)
+    return {"ways": _ways, "narrow": _narrow, "variants": _variants}[suite]()
