@@ -1,4 +1,4 @@
-"""The FMA peak, and microbenchmarks of the caches, the tile, the activations and a call's overhead."""
+"""The FMA peak, and microbenchmarks: caches, tiles, activations and the overhead of a call."""
 
 import ctypes
 import functools

@@ -117,6 +117,7 @@ def _narrow() -> list[Row]:
         for training in (True, False)
         for way in NARROW
         for row in (*_STREAMS, _ACTORS, _FORECAST, _MEDIUM, _WIDE)
+        if row is not _WIDE or way == "bfloat16"  # nn.GRU may take 20 s a call
     ]
 
 
