@@ -70,6 +70,14 @@ def test_a_streams_step(cpu_backend, case, slices):
     case.check(cpu_backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("batch", [1, 3, 8])
+def test_a_step_has_the_same_bits_with_and_without_gradients(cpu_backend, batch, dtype):
+    case = Case(1, batch, 21, 53, {"num_layers": 2}, dtype)
+    inferred, trained = (case.results(case.layer(), gradients=wanted) for wanted in (False, True))
+    assert all(torch.equal(inferred[name], trained[name]) for name in inferred)
+
+
 def test_a_streams_team_repeats_bit_for_bit_under_contention(kernels):
     case = Case(1, 2, 16, 128, {"num_layers": 5})
     layer, threads = case.layer(), torch.get_num_threads()

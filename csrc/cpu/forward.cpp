@@ -46,12 +46,8 @@ class ForwardSlice {
     const Weights& weights = pass_.weights[layer_.cell(direction)];
     weight_ih_.load(weights.weight_ih);
     weight_hh_.load(weights.weight_hh);
-    read_gates(weights.bias_ih, pass_.hidden, units_, bias_ih_);
-    read_gates(weights.bias_hh, pass_.hidden, units_, bias_hh_);
+    read_biases(pass_, layer_.cell(direction), units_, bias_ih_, bias_hh_);
     if (pass_.layer_norm) read_gates(weights.gain_hh, pass_.hidden, units_, gain_);
-    // The projection adds all of b_hh that r does not multiply.
-    const int64_t joined = (pass_.reset_after ? kCandidate : kGates) * units_.padded();
-    for (int64_t i = 0; i < joined; ++i) bias_ih_[i] += bias_hh_[i];
   }
 
   void start(const Sweep& sweep) {

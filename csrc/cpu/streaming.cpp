@@ -1,5 +1,6 @@
 // One step of a few sequences through a whole stack, as a stream takes it. Nothing here is worth
-// packing or blocking, so a team starts once, and each layer is one of its phases.
+// packing or blocking, so a team starts once, and each layer is one of its phases. It rounds as
+// forward.cpp does, so that a step gives the same bits with and without gradients.
 #include "activations.h"
 #include "layer.h"
 #include "spots.h"
@@ -24,7 +25,7 @@ class StreamingSlice {
       : pass_(pass), shared_(shared), units_(Columns<T>::share(pass.hidden, index, plan.slices)) {
     input_ = scratch.matrix<T>(pass.batch, pass.inputs);
     previous_ = scratch.matrix<T>(pass.batch, pass.hidden);
-    bias_ = scratch.take<T>(kGates * units_.padded());
+    for (T** row : {&bias_ih_, &bias_hh_}) *row = scratch.take<T>(kGates * units_.padded());
     input_terms_ = scratch.matrix<T>(pass.batch, kGates * units_.padded());
     recurrent_terms_ = scratch.matrix<T>(pass.batch, kGates * units_.padded());
   }
@@ -34,9 +35,10 @@ class StreamingSlice {
     const Weights& weights = pass_.weights[layer];
     if (layer == 0) read_rows({pass_.input, batch}, pass_.inputs, input_);
     read_rows({pass_.h0.from(layer, 0, 0), batch}, hidden, previous_);
-    affine(previous_, hidden, weights.weight_hh, weights.bias_hh, recurrent_terms_);
+    read_biases(pass_, layer, units_, bias_ih_, bias_hh_);
+    affine(previous_, hidden, weights.weight_hh, bias_hh_, recurrent_terms_);
     affine(layer == 0 ? input_ : shared_.states[~layer & 1], layer == 0 ? pass_.inputs : hidden,
-           weights.weight_ih, weights.bias_ih, input_terms_);
+           weights.weight_ih, bias_ih_, input_terms_);
 
     const Matrix<T> x = input_terms_, h = recurrent_terms_;
     const Matrix<T> previous = own(previous_), next = own(shared_.states[layer & 1]);
@@ -57,15 +59,13 @@ class StreamingSlice {
 
  private:
   // terms = left * weight^T + bias
-  void affine(Matrix<T> left, int64_t depth, const Tensor& weight, const Tensor& bias,
-              Matrix<T> terms) const {
+  void affine(Matrix<T> left, int64_t depth, const Tensor& weight, T* bias, Matrix<T> terms) const {
     const int64_t hidden = pass_.hidden, padded = units_.padded();
-    read_gates(bias, hidden, units_, bias_);
     const int together = units_.count == hidden && padded == hidden ? kGates : 1;
     for (int gate = 0; gate < kGates; gate += together) {
       multiply_unpacked<T>(left, pass_.batch, depth,
                            weight.from(0, gate * hidden + units_.first, 0), together * units_.count,
-                           {bias_ + gate * padded, 0}, terms.from(0, gate * padded));
+                           {bias + gate * padded, 0}, terms.from(0, gate * padded));
     }
   }
 
@@ -75,7 +75,7 @@ class StreamingSlice {
   const Shared shared_;
   const Columns<T> units_;
   Matrix<T> input_, previous_;               // (B, I) and (B, H)
-  T* bias_;                                  // (gates)
+  T *bias_ih_, *bias_hh_;                    // (gates)
   Matrix<T> input_terms_, recurrent_terms_;  // (B, gates)
 };
 
@@ -84,7 +84,8 @@ class StreamingSlice {
 template <class T>
 std::optional<Plan> streaming_plan(const Stack& stack) {
   // With more sequences, it is faster to share them out than the units.
-  const bool few = stack.batch >= 1 && stack.batch <= 8;
+  const bool few =
+      stack.batch >= 1 && stack.batch <= 8 && ForwardWeights<T>::vectors_across(stack.batch) == 0;
   const bool plain = stack.directions == 1 && stack.reset_after && !stack.layer_norm &&
                      !stack.lengths && !stack.resets && !stack.masks;
   if (stack.steps != 1 || !few || !plain) return {};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "pairs.h"
 #include "planner.h"
@@ -41,6 +42,15 @@ template <class T>
 void read_gates(const Tensor& vector, int64_t hidden, Columns<T> units, T* row) {
   const Tensor gates = by_gates(vector, hidden).from(0, 0, units.first);
   read_rows<T>({gates, kGates}, units.count, {row, units.padded()});
+}
+
+// Reads a cell's biases in the same way, and moves all of b_hh that r does not multiply into b_ih.
+template <class T>
+void read_biases(const Stack& stack, int64_t cell, Columns<T> units, T* bias_ih, T* bias_hh) {
+  read_gates(stack.weights[cell].bias_ih, stack.hidden, units, bias_ih);
+  read_gates(stack.weights[cell].bias_hh, stack.hidden, units, bias_hh);
+  const int64_t moved = (stack.reset_after ? kCandidate : kGates) * units.padded();
+  for (int64_t i = 0; i < moved; ++i) bias_ih[i] += std::exchange(bias_hh[i], 0);
 }
 
 // Copies rows into strips from `depth` on. `stage` holds one vector's length of rows.
@@ -124,12 +134,12 @@ class ForwardWeights {
     }
   }
 
- private:
   // How many whole vectors of rows go to multiply_across_rows.
   static int64_t vectors_across(int64_t rows) {
     return rows >= 2 * kLanes<T> ? rows / kLanes<T> : 0;
   }
 
+ private:
   // Calls body(rows, count, unit) on a gate's rows: as they lie, at most `longest` at a time, or
   // converted to T in the stage.
   template <class Body>
