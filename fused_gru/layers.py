@@ -58,7 +58,9 @@ def kernel_weights(
 def kernel_form(options: Options, bias: bool, norm: str | None) -> Form:
     # The checks are behind us, and masks and folded weights are wider than 16-bit inputs.
     both, after = options.bidirectional, options.reset_after
-    return Form(both, False, bias, after, norm is not None, True, is_bfloat16_autocast())
+    # An exported program may go on to run outside autocast.
+    rounded = is_bfloat16_autocast() and not torch.compiler.is_exporting()
+    return Form(both, False, bias, after, norm is not None, True, rounded)
 
 
 @torch.jit.unused

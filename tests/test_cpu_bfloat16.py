@@ -75,6 +75,14 @@ def test_only_bfloat16_autocast_rounds_float32_factors(paired, way):
     assert all(error(rounded[i], exact[i]) > 1e-4 for i in exact)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_exported_under_autocast_runs_in_float32_outside_it(paired, strict):
+    layer, input = fused_gru.GRU(21, 35), torch.randn(9, 5, 21)
+    with torch.autocast("cpu", torch.bfloat16):
+        program = torch.export.export(layer, (input,), strict=strict)
+    assert torch.equal(program.module()(input)[0], layer(input)[0])
+
+
 def test_the_state_is_never_rounded(paired):
     """Each step moves it by less than half of bfloat16's spacing."""
     layer = fused_gru.GRU(4, 32).bfloat16().requires_grad_(False)
