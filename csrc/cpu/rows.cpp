@@ -10,10 +10,16 @@ namespace {
 // Up to a register's worth of values that lie `stride` apart, and then zeros.
 template <class T, class Format>
 FUSED_GRU_INLINE auto gather(const char* from, int64_t stride, int count) {
-  typename Format::Stored values[kLanes<T>] = {};
-  constexpr int64_t kSize = sizeof *values;
-  for (int i = 0; i < count; ++i) std::memcpy(values + i, from + i * stride * kSize, kSize);
-  return Format::load(values);
+  using Stored = typename Format::Stored;
+  // In a register: a wide load of an array would wait for each of the stores that filled it.
+  typedef Stored Values __attribute__((vector_size(kLanes<T> * sizeof(Stored))));
+  Values values{};
+  unrolled<kLanes<T>>([&](int i) FUSED_GRU_LAMBDA {
+    Stored value{};
+    if (i < count) std::memcpy(&value, from + i * stride * int64_t{sizeof value}, sizeof value);
+    values[i] = value;
+  });
+  return Format::load(&values);
 }
 
 template <class T, class Format>
@@ -21,7 +27,9 @@ FUSED_GRU_INLINE void scatter(char* to, int64_t stride, int count, typename Form
   typename Format::Stored values[kLanes<T>];
   constexpr int64_t kSize = sizeof *values;
   Format::store(values, from);
-  for (int i = 0; i < count; ++i) std::memcpy(to + i * stride * kSize, values + i, kSize);
+  unrolled<kLanes<T>>([&](int i) FUSED_GRU_LAMBDA {
+    if (i < count) std::memcpy(to + i * stride * kSize, values + i, kSize);
+  });
 }
 
 }  // namespace
