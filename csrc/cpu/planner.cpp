@@ -68,9 +68,8 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t longer = pairs && problem.backward && !plan.pipelined ? 2 : 1;
   plan.block_rows = std::max(std::min(longer * wanted, rows), plan.sequences);
   // Packing costs as much as a few rows, and more if the copy leaves the cache. Pairs need it.
-  plan.packed = rows > (pairs                           ? 11
-                        : distant && problem.steps == 1 ? 64
-                                                        : 24) ||
+  const int64_t in_floats = distant && problem.steps == 1 ? 64 : 24;
+  plan.packed = rows > (pairs ? 11 : in_floats) ||
                 (!problem.usable_in_place && (problem.backward || problem.steps > 2));
   plan.paired = pairs && plan.packed;
   return plan;
@@ -243,10 +242,7 @@ std::string Plan::describe() const {
   add(slices, " slices of the units");
   add(pipelined ? 2 : 1, " stages of a pipeline");
   return (spread.empty() ? "1 thread" : spread) + ", blocks of " + std::to_string(block_rows) +
-         " rows, weights " +
-         (paired   ? "packed in bfloat16"
-          : packed ? "packed"
-                   : "in place");
+         " rows, weights " + (packed ? "packed" : "in place") + (paired ? " in bfloat16" : "");
 }
 
 }  // namespace fused_gru::cpu
