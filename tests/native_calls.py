@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from hypothesis import strategies as st
 
 from fused_gru import reference
 from fused_gru.options import Form, cell_names
@@ -17,6 +18,7 @@ PLANS = {
     "packed": [False, True],
     "pipelined": [False, True],
 }
+plans = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in PLANS.items()})
 SHARED = ["batch_sizes", "lengths", "resets", "masks"]
 
 

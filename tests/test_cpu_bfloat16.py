@@ -7,13 +7,11 @@ import backends
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
-from native_calls import PLANS
+from native_calls import plans
 from parity import Case, assert_accurate, cases, error
 
 import fused_gru
 
-plans = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in PLANS.items()})
 PAIRED = "packed in bfloat16"
 
 

@@ -7,13 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_calls import PLANS
+from native_calls import plans
 from parity import Case, cases
 
 import fused_gru
 from fused_gru import native
-
-plans = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in PLANS.items()})
 
 
 @settings(max_examples=120)

@@ -6,19 +6,25 @@
 
 namespace fused_gru::cpu {
 
+template <class V>
+FUSED_GRU_INLINE V read_bytes(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+FUSED_GRU_INLINE void write_bytes(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
 template <class T>
 struct Plain {
   using Stored = T;
   using Register = typename Simd<T>::Register;
 
-  static FUSED_GRU_INLINE Register load(const void* from) {
-    Register values;
-    std::memcpy(&values, from, sizeof values);
-    return values;
-  }
-  static FUSED_GRU_INLINE void store(void* to, Register values) {
-    std::memcpy(to, &values, sizeof values);
-  }
+  static FUSED_GRU_INLINE Register load(const void* from) { return read_bytes<Register>(from); }
+  static FUSED_GRU_INLINE void store(void* to, Register values) { write_bytes(to, values); }
 };
 
 // What the 16-bit formats share. Their conversions round to nearest even, and form no denormal
@@ -29,15 +35,6 @@ struct Narrow {
   using Bits = Simd<float>::Bits;
   using Signed = Simd<float>::Indices;
   typedef Stored Halves __attribute__((vector_size(kVectorBytes / 2)));
-
-  static FUSED_GRU_INLINE Halves read(const void* from) {
-    Halves halves;
-    std::memcpy(&halves, from, sizeof halves);
-    return halves;
-  }
-  static FUSED_GRU_INLINE void write(void* to, Halves halves) {
-    std::memcpy(to, &halves, sizeof halves);
-  }
 
   // Spelled out on x86, where GCC would take each half of the register on its own.
   static FUSED_GRU_INLINE Bits widen(Halves halves) {
@@ -54,34 +51,34 @@ struct Narrow {
 
 struct Bfloat16 : Narrow {
   static FUSED_GRU_INLINE Register load(const void* from) {
-    return (Register)(widen(read(from)) << 16);
+    return (Register)(widen(read_bytes<Halves>(from)) << 16);
   }
   static FUSED_GRU_INLINE void store(void* to, Register values) {
     const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    write(to, narrow(values != values ? 0x7fc0 : rounded));
+    write_bytes(to, narrow(values != values ? 0x7fc0 : rounded));
   }
 };
 
 struct Float16 : Narrow {
 #if defined(FUSED_GRU_AVX512)
   static FUSED_GRU_INLINE Register load(const void* from) {
-    return _mm512_maskz_cvtph_ps(-1, (__m256i)read(from));
+    return _mm512_maskz_cvtph_ps(-1, (__m256i)read_bytes<Halves>(from));
   }
   static FUSED_GRU_INLINE void store(void* to, Register values) {
-    write(to, (Halves)_mm512_maskz_cvtps_ph(-1, values, _MM_FROUND_TO_NEAREST_INT));
+    write_bytes(to, (Halves)_mm512_maskz_cvtps_ph(-1, values, _MM_FROUND_TO_NEAREST_INT));
   }
 #elif defined(FUSED_GRU_AVX2)
   static FUSED_GRU_INLINE Register load(const void* from) {
-    return _mm256_cvtph_ps((__m128i)read(from));
+    return _mm256_cvtph_ps((__m128i)read_bytes<Halves>(from));
   }
   static FUSED_GRU_INLINE void store(void* to, Register values) {
-    write(to, (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    write_bytes(to, (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 #else
   static constexpr int32_t kRebias = (127 - 15) << 23;
 
   static FUSED_GRU_INLINE Register load(const void* from) {
-    const Bits bits = widen(read(from));
+    const Bits bits = widen(read_bytes<Halves>(from));
     const Signed size = (Signed)(bits & 0x7fff);
     const Signed normal = (size << 13) + kRebias + ((size >= 0x7c00) & kRebias);
     const Signed subnormal = (Signed)(__builtin_convertvector(size, Register) * 0x1p-24f);
@@ -93,7 +90,8 @@ struct Float16 : Narrow {
     // Beside 0.5 a float has the spacing of a subnormal half, so the addition does the rounding.
     const Signed subnormal = (Signed)((Register)size + 0.5f) - 0x3f000000;
     const Signed number = size < 0x38800000 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
-    write(to, narrow(((Bits)values >> 16 & 0x8000) | (Bits)(size > 0x7f800000 ? 0x7e00 : number)));
+    write_bytes(
+        to, narrow(((Bits)values >> 16 & 0x8000) | (Bits)(size > 0x7f800000 ? 0x7e00 : number)));
   }
 #endif
 };

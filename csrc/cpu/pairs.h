@@ -62,9 +62,7 @@ struct Pairs {
 
   // By way of an integer: as a float, a pair may be a denormal.
   static FUSED_GRU_INLINE Register broadcast(const float* pair) {
-    uint32_t bits;
-    std::memcpy(&bits, pair, sizeof bits);
-    return (Register)(S::Bits{} + bits);
+    return (Register)(S::Bits{} + read_bytes<uint32_t>(pair));
   }
 
   // Lane i of `first` paired with lane i of `second`.

@@ -30,7 +30,9 @@ constexpr double kFromL2 = 28, kFromL3 = 48, kFromOtherCore = 3;
 // Each part copies the weights. Together the copies may take this, or as much as training saves.
 constexpr int64_t kCopyBytes = int64_t{256} << 20;
 
-int64_t vectors(int64_t values, const Problem& problem, const Machine& machine) {
+// `problem` is a Problem or a Stream.
+template <class Sizes>
+int64_t vectors(int64_t values, const Sizes& problem, const Machine& machine) {
   return ceil_div(values * problem.value_bytes, machine.vector_bytes);
 }
 
@@ -75,6 +77,12 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   return plan;
 }
 
+double launch_cycles(const Machine& machine, int workers) {
+  return kLaunch + kLaunchPerThread * (machine.threads + workers);
+}
+
+double meeting_cycles(int members) { return kMeeting + kMeetingPerMember * members; }
+
 // Rows times some vectors of weights, which are read `trips` times, at two FMAs in a cycle.
 double product_cycles(const Machine& machine, double rows, double weights, double trips) {
   const double bytes = weights * machine.vector_bytes;
@@ -117,7 +125,7 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
            exchange * (problem.backward ? 6 : 3) * units;
   } else if (plan.slices > 1) {
     const double meetings = steps * (problem.reset_after ? 1 : 2) + blocks * (1 + problem.backward);
-    time += meetings * (kMeeting + kMeetingPerMember * plan.slices) +
+    time += meetings * meeting_cycles(plan.slices) +
             exchange * (problem.backward ? 6 : 1) * (all_units - units);
   }
   time += (recurrent + projection) * (plan.packed ? kPackPerVector : kReadPerVector);
@@ -125,8 +133,7 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   if (!plan.split_directions) time *= problem.directions;
   return plan.workers() == 1
              ? time
-             : time + (1 + problem.backward) *
-                          (kLaunch + kLaunchPerThread * (machine.threads + plan.workers()));
+             : time + (1 + problem.backward) * launch_cycles(machine, plan.workers());
 }
 
 Machine this_machine() {
@@ -179,15 +186,13 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
 }
 
 Plan plan_for(const Stream& stream, const Machine& machine) {
-  const int64_t lanes = machine.vector_bytes / stream.value_bytes;
-  const int64_t all_units = ceil_div(stream.hidden, lanes);
+  const int64_t all_units = vectors(stream.hidden, stream, machine);
   const int64_t depth = stream.inputs + (2 * stream.layers - 1) * stream.hidden;
   const auto cycles = [&](int slices) {
     const double weights = 3 * ceil_div(all_units, slices) * depth;
     const double time = product_cycles(machine, stream.batch, weights, 1);
     if (slices == 1) return time;
-    return time + kLaunch + kLaunchPerThread * (machine.threads + slices) +
-           stream.layers * (kMeeting + kMeetingPerMember * slices);
+    return time + launch_cycles(machine, slices) + stream.layers * meeting_cycles(slices);
   };
   int best = 1;
   for (int slices = std::min<int64_t>(machine.threads, all_units); slices > 1; slices /= 2) {
@@ -202,7 +207,7 @@ std::optional<Plan> plan_stream_here(const Stream& stream) {
   if (!is_forced) return plan;
   const std::lock_guard lock(forced_mutex);
   if (forced.packed || forced.pipelined || forced.parts > 1) return {};
-  const int64_t units = ceil_div(stream.hidden * stream.value_bytes, machine.vector_bytes);
+  const int64_t units = vectors(stream.hidden, stream, machine);
   plan.slices = std::clamp<int64_t>(forced.slices, 1, std::min<int64_t>(units, 256));
   return plan;
 }
