@@ -65,7 +65,7 @@ def main() -> None:
     threads = arguments.threads or torch.get_num_threads()
     peak = micro.peak(threads)
     machine = (
-        f"{fused_gru.native.cpu.instruction_set}, {threads} threads, torch {torch.__version__}, "
+        f"{fused_gru._kernels.cpu.instruction_set}, {threads} threads, torch {torch.__version__}, "
         f"FMA peak {peak / 1e9:.0f} GFLOP/s"
     )
     print(f"{machine}. Times in microseconds.")

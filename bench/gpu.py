@@ -16,7 +16,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fused_gru
-from fused_gru import cuda
+from fused_gru import _gpu
 
 FAMILIES = ("step", "block", "grid")
 
@@ -73,14 +73,14 @@ def measure(row: Row, rounds: int, families: bool) -> dict[str, Any]:
         sources = [data, *layer.parameters()]
 
         def call() -> Any:
-            cuda.kernels.family = family
+            _gpu.kernels.family = family
             output = layer(input)[0].data if packed else layer(input)[0]
             return torch.autograd.grad(output, sources, grad)[0] if training else output
 
         return call
 
     def plans(family: str) -> list[str]:
-        cuda.kernels.family = family
+        _gpu.kernels.family = family
         line = fused_gru.explain(ours, input)
         if "kernels; forward" not in line:
             raise SystemExit(f"the kernels would not run: {line}")
@@ -132,7 +132,7 @@ def summary(rows: list[dict[str, Any]]) -> list[str]:
 
 def main() -> None:
     flags = _parse()
-    if not torch.cuda.is_available() or cuda.kernels is None:
+    if not torch.cuda.is_available() or _gpu.kernels is None:
         raise SystemExit("this needs a GPU and a build with CUDA")
     if flags.strict:
         torch.backends.cudnn.rnn.fp32_precision = "ieee"  # type: ignore[attr-defined]

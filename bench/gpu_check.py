@@ -18,9 +18,9 @@ BUILD = ROOT / "build" / "gpu"
 SECONDS = 465
 # The first-use self-check runs every kernel, on small problems.
 SELF_CHECK = """import torch
-from fused_gru import cuda
+from fused_gru import _gpu
 for dtype in torch.float32, torch.float16, torch.bfloat16, torch.float64:
-    refusal = cuda.refusal(torch.empty(0, dtype=dtype, device="cuda"))
+    refusal = _gpu.refusal(torch.empty(0, dtype=dtype, device="cuda"))
     assert refusal is None, refusal
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)
 """

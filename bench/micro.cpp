@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <random>
 
-#include "cpu/activations.h"
-#include "cpu/matrix.h"
-#include "cpu/spots.h"
+#include "cpu/gemm/product.h"
+#include "cpu/simd/activations.h"
+#include "cpu/simd/elementwise.h"
 
 using namespace fused_gru;
-using namespace fused_gru::cpu;
+using namespace fused_gru::cpu::FUSED_GRU_ISA;
 
 namespace {
 
@@ -55,29 +55,28 @@ extern "C" void run_reads(int calls, int count) {
   unrolled<8>([&](int i) { sink = Simd<float>::sum(sums.at[i]); });
 }
 
-// Either rows times packed weights, or the transposed product that gives a weight's gradient.
-extern "C" void prepare_product(int rows, int depth, int columns, int gradient) {
+// Either rows times prepacked weights, or the transposed product that gives a weight's gradient.
+extern "C" void prepare_product(int rows, int k, int columns, int gradient) {
   const int64_t vectors = vectors_for<float>(columns);
   const Matrix<float> result = random_matrix(rows, columns);
-  product = {rows, depth, vectors, {}, {}, {}, result};
-  product.left =
-      gradient ? transposed(random_matrix(depth, rows)) : as_is(random_matrix(rows, depth));
-  product.right = by_strips(random_matrix(vectors, depth * kLanes<float>));
+  product = {rows, k, vectors, {}, {}, {}, result};
+  product.a = gradient ? transposed(random_matrix(k, rows)) : as_is(random_matrix(rows, k));
+  product.b = by_panels(random_matrix(vectors, k * kLanes<float>));
   if (gradient) product.start = result;
 }
 
 extern "C" void run_product(int calls) {
   static Hints hints;
   product.hints = &hints;
-  for (; calls > 0; --calls, hints.backwards ^= true) multiply(product);
+  for (; calls > 0; --calls, hints.backwards ^= true) kFloat32Gemm.multiply(product);
 }
 
 // Each call takes 2048 values.
 extern "C" void run_activation(int calls, int tanh) {
   static const Matrix<float> from = random_matrix(16, 128), to = random_matrix(16, 128);
   for (; calls > 0; --calls) {
-    for_each_spot<float>(16, 128, [=](auto at) FUSED_GRU_LAMBDA {
-      using Math = cell::Math<typename decltype(at)::V>;
+    elementwise<float>(16, 128, [=](auto at) FUSED_GRU_LAMBDA {
+      using Math = step::Math<typename decltype(at)::V>;
       at.store(to, tanh ? Math::tanh(at.load(from)) : Math::sigmoid(at.load(from)));
     });
     asm volatile("" ::: "memory");

@@ -14,7 +14,7 @@ from . import native
 from .runtimes import Run, repeating
 from .timing import samples
 
-# (rows, depth, columns, whether it is a weight's gradient)
+# (rows, k, columns, whether it is a weight's gradient)
 PRODUCTS = [
     (48, 64, 192, False),
     (16, 256, 768, False),
@@ -35,9 +35,11 @@ def _library() -> ctypes.CDLL:
         "AVX-512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16 -mfma",
     }
     csrc = native.HERE.parent / "csrc"
-    sources = native.HERE / "micro.cpp", csrc / "cpu/matrix.cpp"
-    target = flags.get(fused_gru.native.cpu.instruction_set, "").split()
-    library = native.load(*sources, f"-I{csrc}", "-fvisibility-inlines-hidden", *target)
+    kernels = "gemm/native.cpp", "gemm/in_place.cpp", "gemm/bfloat16.cpp", "simd/rows.cpp"
+    sources = native.HERE / "micro.cpp", *(csrc / "cpu" / name for name in kernels)
+    target = flags.get(fused_gru._kernels.cpu.instruction_set, "").split()
+    target += [f"-I{csrc}", "-DFUSED_GRU_ISA=micro", "-fvisibility-inlines-hidden"]
+    library = native.load(*sources, *target)
     library.peak.restype = ctypes.c_double
     return library
 
@@ -69,10 +71,10 @@ def measure() -> dict[str, str]:
     for size in (384, 1536):  # KB: a core's share of the weights in `single` and in `stream-256`
         seconds = _seconds(lambda calls, size=size: library.run_reads(calls, size * 256))  # type: ignore[misc]
         found[f"reading {size} KB again and again"] = f"{size * 1024 / seconds / 1e9:.0f} GB/s"
-    for rows, depth, columns, gradient in PRODUCTS:
-        library.prepare_product(rows, depth, columns, gradient)
-        rate = 2 * rows * depth * columns / _seconds(library.run_product)
-        name = f"{'gradient ' * gradient}product, {rows} x {depth} by {depth} x {columns}"
+    for rows, k, columns, gradient in PRODUCTS:
+        library.prepare_product(rows, k, columns, gradient)
+        rate = 2 * rows * k * columns / _seconds(library.run_product)
+        name = f"{'gradient ' * gradient}product, {rows} x {k} by {k} x {columns}"
         found[name] = f"{rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of peak"
     for tanh, name in enumerate(("sigmoid", "tanh")):
         seconds = _seconds(lambda calls, tanh=tanh: library.run_activation(calls, tanh))  # type: ignore[misc]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import convert, cuda, explain, native
+from . import _gpu, _kernels, convert, explain
 
 
 class Shape(NamedTuple):
@@ -98,12 +98,12 @@ def compare(shape: Shape, flags: argparse.Namespace) -> bool:
 
 
 def cuda_status(device: torch.device) -> str:
-    if cuda.kernels is None:
+    if _gpu.kernels is None:
         return "not built"
     if not torch.cuda.is_available():
         return "built, but torch sees no GPU"
     probe = torch.empty(1, 1, 1, device=device if device.type == "cuda" else "cuda")
-    return cuda.refusal(probe) or f"built, on {torch.cuda.get_device_name(probe.device)}"
+    return _gpu.refusal(probe) or f"built, on {torch.cuda.get_device_name(probe.device)}"
 
 
 def positive(text: str) -> int:
@@ -133,7 +133,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         torch.set_num_threads(flags.threads)
 
     print(f"torch         {torch.__version__}")
-    print(f"CPU kernels   {native.cpu.instruction_set}")
+    print(f"CPU kernels   {_kernels.cpu.instruction_set}")
     print(f"threads       {torch.get_num_threads()}")
     print(f"CUDA kernels  {cuda_status(flags.device)}")
     print(f"\nfloat32 on {flags.device}, in ms: nn.GRU -> fused_gru.GRU")

@@ -1,12 +1,12 @@
 """Swapping a model's layers between torch's classes and ours, in place."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from .modules import GRU, GRUCell, mark_as_leaf
-from .parameters import FIELDS, changed_options
+from ._options import changed_options, mark_as_leaf, set_options
+from .modules import GRU, GRUCell
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -14,7 +14,7 @@ _FUSED: dict[type, type] = {nn.GRU: GRU, nn.GRUCell: GRUCell}
 _TORCH = {fused: original for original, fused in _FUSED.items()}
 
 
-def _layers(model: nn.Module, classes: dict[type, type]) -> list[tuple[str, nn.Module, type]]:
+def _layers(model: nn.Module, classes: dict[type, type]) -> list[tuple[str, Any, type]]:
     """Each layer of exactly one of these classes, with its name and the class that it maps to."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -38,6 +38,7 @@ def convert(model: Model) -> Model:
     for _, module, cls in _layers(model, _FUSED):
         _rebase(module, cls)
         mark_as_leaf(module)
+        set_options(module, {})
     return model
 
 
@@ -48,7 +49,7 @@ def revert(model: Model) -> Model:
         if options := changed_options(module):
             raise ValueError(f"torch cannot express {options} in {name or 'the layer'}")
     for _, module, cls in layers:
-        for attribute in (*FIELDS, "__module__"):
+        for attribute in ("_fused_gru_options", "__module__"):
             vars(module).pop(attribute, None)
         _rebase(module, cls)
     return model

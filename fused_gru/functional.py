@@ -7,8 +7,9 @@ import torch.fx
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import calls
-from .options import Options, cell_names, check_options
+from . import _dispatch
+from ._call import Call, weight_names
+from ._options import check_options
 
 __all__ = ["Weights", "gru"]
 
@@ -29,14 +30,14 @@ _FIELDS = Weights._fields
 
 
 def _flattened(weights: Sequence[Weights], norm: str | None) -> tuple[list[Tensor], bool]:
-    """The flat list that Options describes, and whether it has biases."""
+    """The flat list of a Call, and whether it has biases."""
     flat: list[Tensor] = []
     for i, cell in enumerate(weights):
         if not isinstance(cell, (tuple, list)) or not 2 <= len(cell) <= len(_FIELDS):
             raise TypeError("weights must hold a Weights for each layer and direction")
         given = [_FIELDS[j] for j, tensor in enumerate(cell) if tensor is not None]
         if i == 0:
-            names = cell_names("bias_ih" in given, norm)
+            names = weight_names("bias_ih" in given, norm)
         if given != names:
             raise ValueError(f"with norm={norm!r}, weights[{i}] must have {names}, got {given}")
         flat += [tensor for tensor in cell if tensor is not None]
@@ -86,11 +87,24 @@ def gru(  # type: ignore[misc]
     flat, bias = _flattened(weights, norm)
     if bidirectional and len(weights) % 2:
         raise ValueError(f"bidirectional needs two Weights for each layer, got {len(weights)}")
-    standard = bias, bool(bidirectional), bool(batch_first), float(dropout), bool(training)
-    options = Options(*standard, reset_after, recurrent_dropout, norm, coupled_gates, residual)
-    if isinstance(input, PackedSequence):
-        return calls.packed(input, hx, flat, options, lengths, resets)
-    return calls.dense(input, hx, flat, options, lengths, resets)
+    call = Call(
+        input=input,  # type: ignore[arg-type]
+        hx=hx,
+        weights=flat,
+        lengths=lengths,
+        resets=resets,
+        bias=bias,
+        bidirectional=bool(bidirectional),
+        batch_first=bool(batch_first),
+        dropout=float(dropout),
+        training=bool(training),
+        reset_after=reset_after,
+        recurrent_dropout=float(recurrent_dropout),
+        norm=norm,
+        coupled_gates=coupled_gates,
+        residual=residual,
+    )
+    return _dispatch.run(call)
 
 
 torch.fx.wrap("gru")

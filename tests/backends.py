@@ -1,6 +1,5 @@
 """The backends that the kernel tests run on."""
 
-import importlib
 import os
 import sys
 from collections import Counter
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fused_gru import native
+from fused_gru import _cpu, _kernels
 
 BUILD = Path(os.environ.get("FUSED_GRU_BUILD", Path(__file__).parents[1] / "build"))
 sys.path.append(str(BUILD / "test_modules"))
@@ -31,7 +30,7 @@ def load_test_module(name):
 def cpu_module(name):
     if name == "wide":
         return load_test_module("_cpu_wide")
-    return importlib.import_module(f"fused_gru._cpu_{name}")
+    return getattr(_cpu, name)
 
 
 class Counted:
@@ -58,5 +57,5 @@ class Counted:
 def install(module, monkeypatch):
     """Makes `module` the backend of CPU tensors."""
     counted = Counted(module)
-    monkeypatch.setattr(native, "cpu", counted)
+    monkeypatch.setattr(_kernels, "cpu", counted)
     return counted

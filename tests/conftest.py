@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fused_gru import native
+from fused_gru import _kernels
 
 settings.register_profile(
     "seeded",
@@ -28,7 +28,7 @@ def seed():
 @pytest.fixture
 def kernels(monkeypatch):
     """The CPU backend that users get, counting its passes."""
-    return backends.install(native.cpu, monkeypatch)
+    return backends.install(_kernels.cpu, monkeypatch)
 
 
 @pytest.fixture(params=backends.CPU_BACKENDS)

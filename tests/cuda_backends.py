@@ -7,7 +7,9 @@ import backends
 import pytest
 import torch
 
-from fused_gru import cuda, native, routes
+from fused_gru import _gpu, _kernels
+from fused_gru._call import differentiable
+from fused_gru._operators import new_results
 
 FAMILIES = ["step", "block", "grid"]
 # The architecture of the compiled code, multiprocessors, and shared memory for a block.
@@ -16,32 +18,26 @@ SCHEDULES = ["forward", "reverse", "random"]
 NAMES = ["executor", "gpu"]
 
 
-class PoisonedAllocations(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        return result.fill_(torch.nan) if function.__name__.startswith("new_empty") else result
-
-
-class Simulated(cuda.Kernels):
+class Simulated(_gpu.Kernels):
     """The CUDA route on CPU tensors. Results start as NaN, so an unwritten one shows."""
 
-    def forward(self, *arguments):
-        self._poison(filter(torch.is_tensor, arguments[8:]))
-        with PoisonedAllocations():
-            return super().forward(*arguments)
+    def forward(self, descriptor, save, results):
+        results = results or new_results(descriptor[0], save)
+        self._poison(results)
+        return super().forward(descriptor, save, results)
 
-    def backward(self, *arguments):
-        self._poison((*arguments[10:12], *arguments[12]))
-        super().backward(*arguments)
+    def read_backward(self, call, saved, gradients):
+        self._poison((*differentiable(gradients), *gradients.weights))
+        return super().read_backward(call, saved, gradients)
 
     def _poison(self, results):
         for result in results:
             if result is not None:
                 result.data.fill_(torch.nan)
 
-    def _call(self, function, arguments):
+    def _run(self, *arguments):
         with mock.patch.object(torch.cuda, "current_blas_handle", lambda: 1):
-            return super()._call(function, arguments)
+            return super()._run(*arguments)
 
 
 class Backend(backends.Counted):
@@ -76,26 +72,26 @@ def install_simulated(monkeypatch, **machine):
     """Makes the executor the backend of CPU tensors, in strict float32."""
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     backend = Backend(simulated(**machine), "cpu")
-    monkeypatch.setattr(native, "cpu", backend)
+    monkeypatch.setattr(_kernels, "cpu", backend)
     return backend
 
 
 def require_gpu():
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU")
-    if cuda.kernels is None:
-        pytest.skip(cuda.NOT_BUILT)
+    if _gpu.kernels is None:
+        pytest.skip(_gpu.NOT_BUILT)
 
 
 def install_gpu(monkeypatch):
     """Counts the passes on the GPU, in strict float32."""
     require_gpu()
     for index in range(min(torch.cuda.device_count(), 2)):
-        for dtype in routes.KERNEL_DTYPES:
-            assert cuda.refusal(torch.empty(0, dtype=dtype, device=f"cuda:{index}")) is None
+        for dtype in _kernels.DTYPES:
+            assert _gpu.refusal(torch.empty(0, dtype=dtype, device=f"cuda:{index}")) is None
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    backend = Backend(cuda.Kernels(cuda.kernels.module), "cuda")
-    monkeypatch.setattr(cuda, "kernels", backend)
+    backend = Backend(_gpu.Kernels(_gpu.kernels.module), "cuda")
+    monkeypatch.setattr(_gpu, "kernels", backend)
     return backend
 
 

@@ -1,7 +1,7 @@
 """Writes the cases that tests/native/driver.cpp runs: `python tests/driver_cases.py FILE [COUNT]`.
 
-The file starts with the number of cases. A case is a line of sizes and options, a line with its
-plan and its number of tensors, and the tensors. Each has a line (name, dtype, three sizes, error
+The file starts with the number of cases. A case is a line of options, a line with its
+plan and its number of tensors, and the tensors. Each has a line (name, dtype, rank, sizes, error
 limit) and then bytes: an argument's own, with a limit of 0, or a result's right values in float64.
 """
 
@@ -12,7 +12,8 @@ import torch
 from native_calls import random_call, random_plan
 from parity import error_limit
 
-# In the order of Dtype in csrc/arguments.h.
+# In the order of Dtype and Norm in csrc/core.
+NORMS = [None, "layer", "batch"]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.bool]
 # Steps, batch, inputs and hidden that need blocking, or that have kernels of their own.
 SHAPES = [(2, 40, 150, 70), (150, 1, 5, 32), (20, 70, 3, 4), (1, 1, 300, 100), (1, 3, 64, 64)]
@@ -24,14 +25,13 @@ def write_case(file, call, plan, forced):
         file.write(f"{' '.join(words)}\n".encode())
 
     def array(name, dtype, limit, values):
-        line(name, DTYPES.index(dtype), *(1, 1, *values.shape)[-3:], limit)
+        line(name, DTYPES.index(dtype), values.dim(), *values.shape, limit)
         file.write(values.contiguous().view(torch.uint8).numpy().tobytes())
 
-    form, input = call.form, call.tensors["input"]
+    options, input = call.options, call.tensors["input"]
     oracle, exact = call.results(input.dtype), call.results(torch.float64)
-    sizes = call.steps, call.batch, input.size(-1), call.tensors["h0"].size(-1), call.layers
-    rows = input.shape[:-1].numel()
-    line(*sizes, 1 + form.bidirectional, rows, form.reset_after, form.layer_norm)
+    flags = (options[name] for name in ("bias", "bidirectional", "reset_after"))
+    line(*flags, NORMS.index(options["norm"]))
     line(forced, *plan.values(), len(call.tensors) + len(exact))
     for name, tensor in call.tensors.items():
         array(name, tensor.dtype, 0, tensor)

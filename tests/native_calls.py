@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
-from fused_gru import reference
-from fused_gru.options import Form, cell_names
+from fused_gru import _reference
+from fused_gru._call import Call, weight_names
 
 FLOATS = [torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]
 PLANS = {
@@ -15,7 +15,7 @@ PLANS = {
     "slices": [1, 1, 2, 3, 8],
     "sequences": [0, 1, 3, 64],
     "block_rows": [1, 7, 256],
-    "packed": [False, True],
+    "prepacked": [False, True],
     "pipelined": [False, True],
 }
 plans = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in PLANS.items()})
@@ -27,27 +27,27 @@ def random_plan(rng):
 
 
 @dataclass
-class Call:
-    """Names are those of csrc/arguments.h; a weight's ends in the number of its cell."""
+class NamedCall:
+    """Names are those of the records' fields, with "grad_" before those of Gradients."""
 
-    form: Form
-    steps: int
-    batch: int
+    options: dict
     layers: int
     weights: list[str]
     tensors: dict[str, torch.Tensor]
 
+    def record(self, tensors):
+        shared = {name: tensors.get(name) for name in ("input", "hx", *SHARED)}
+        weights = tensors.get("weights", [tensors[name] for name in self.weights])
+        return Call(weights=weights, **shared, **tensors.get("options", self.options))
+
     def results(self, dtype):
-        """The outputs and gradients of reference.py, with all arguments in `dtype`."""
+        """The outputs and gradients of _reference.py, with all arguments in `dtype`."""
         given = {
             name: tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
             for name, tensor in self.tensors.items()
         }
-        sources = {name: given[name].requires_grad_() for name in ("input", "h0", *self.weights)}
-        input, h0, *weights = sources.values()
-        form = self.form
-        options = form.bias, form.bidirectional, form.reset_after, "layer" * form.layer_norm or None
-        output, h_n = reference.stack(input, h0, weights, *options, *map(given.get, SHARED))
+        sources = {name: given[name].requires_grad_() for name in ("input", "hx", *self.weights)}
+        output, h_n, _ = _reference.run(self.record(given))
         incoming = given["grad_output"], given["grad_h_n"]
         grads = torch.autograd.grad((output, h_n), [*sources.values()], incoming)
         found = {f"grad_{name}": grad for name, grad in zip(sources, grads, strict=True)}
@@ -66,18 +66,20 @@ def random_call(rng, steps, batch, inputs, hidden):
         return rng.random() < probability
 
     # The norm of a handful of units amplifies rounding errors without bound.
-    layer_norm = hidden >= 8 and chance(0.25)
-    form = Form(chance(0.5), False, chance(0.7), chance(0.6), layer_norm, False)
-    layers, directions = rng.choice([1, 1, 2, 3]), 1 + form.bidirectional
+    norm = "layer" if hidden >= 8 and chance(0.25) else None
+    options = {"bidirectional": chance(0.5), "bias": chance(0.7), "reset_after": chance(0.6)}
+    options["norm"] = norm
+    layers, directions = rng.choice([1, 1, 2, 3]), 1 + options["bidirectional"]
     cells = layers * directions
 
     tensors = {}
     for cell in range(cells):
         columns = {"weight_ih": [inputs if cell < directions else directions * hidden]}
         columns["weight_hh"] = [hidden]
-        for name in cell_names(form.bias, "layer" if layer_norm else None):
+        for name in weight_names(options["bias"], norm):
             shape = 3 * hidden, *columns.get(name, [])
-            tensors[f"{name}{cell}"] = random(*shape, scale=0.6 * max(inputs, hidden) ** -0.5)
+            weight = random(*shape, scale=0.6 * max(inputs, hidden) ** -0.5)
+            tensors[f"weights{len(tensors)}"] = weight
     weights = [*tensors]
 
     leading = steps, batch
@@ -94,7 +96,7 @@ def random_call(rng, steps, batch, inputs, hidden):
     if chance(0.3):
         tensors["masks"] = (random(cells, batch, hidden) > -0.7).to(dtype) * 1.25
     tensors["input"] = random(*leading, inputs)
-    tensors["h0"] = random(cells, batch, hidden)
+    tensors["hx"] = random(cells, batch, hidden)
     tensors["grad_output"] = random(*leading, directions * hidden)
     tensors["grad_h_n"] = random(cells, batch, hidden)
-    return Call(form, steps, batch, layers, weights, tensors)
+    return NamedCall(options, layers, weights, tensors)

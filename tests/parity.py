@@ -1,7 +1,7 @@
 """The accuracy rule, and cases to hold a backend to it.
 
 Against a float64 result, the relative L2 error of every output and gradient is at most 4 times that
-of the oracle in the same dtype, or 2e-6. The oracle is nn.GRU, or reference.py for other options.
+of the oracle in the same dtype, or 2e-6. The oracle is nn.GRU, or _reference.py for other options.
 """
 
 import copy
@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fused_gru
-from fused_gru import parameters
+from fused_gru._options import changed_options
 
 
 def error(value, exact):
@@ -98,9 +98,9 @@ class Case:
         return found
 
     def oracle(self, layer):
-        """The results of nn.GRU, or else of reference.py, with a copy of the layer's weights."""
+        """The results of nn.GRU, or else of _reference.py, with a copy of the layer's weights."""
         layer = copy.deepcopy(layer)
-        extended = self.resets or self.ragged == "lengths" or parameters.changed_options(layer)
+        extended = self.resets or self.ragged == "lengths" or changed_options(layer)
         if not (extended or layer.dropout):
             return self.results(fused_gru.revert(layer))
         with by_reference():

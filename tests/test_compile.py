@@ -21,8 +21,8 @@ from twins import (
 )
 
 import fused_gru
-from fused_gru import ops
-from fused_gru.options import Form
+from fused_gru import _operators
+from fused_gru._call import DIFFERENTIABLE, Call
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -132,7 +132,9 @@ def test_compiled_autograd(kernels):
 def test_a_saved_graph_may_leave_out_the_autocast_field(kernels):
     layer, input, hx = variant(), randn(4, 2, 3), randn(1, 2, 5)
     form = [False, False, True, True, False, True]
-    output = ops.forward(form, input, layer.all_weights[0], *[None] * 4, hx, True)[0]
+    output = torch.ops.fused_gru.forward(form, input, layer.all_weights[0], *[None] * 4, hx, True)[
+        0
+    ]
     outputs = output, layer(input, hx)[0]
     assert torch.equal(*outputs)
     assert torch.equal(*(torch.autograd.grad(o.sum(), layer.bias_hh_l0)[0] for o in outputs))
@@ -143,20 +145,23 @@ def test_opcheck(case):
     options = case == "options"
     layer = variant(**STACK, norm="layer" if options else None)
     weights = [weight for cell in layer.all_weights for weight in cell]
-    form = [*Form(True, False, True, not options, options, True)]
-    input, hx, sizes = randn(4, 2, 3), randn(4, 2, 5, grad=True), None
+    call = Call(randn(4, 2, 3), randn(4, 2, 5, grad=True), weights, bidirectional=True)
     if case == "packed":
-        input, sizes = pack(input, [4, 2])[:2]
-    extras = (torch.tensor([4, 1]), torch.eye(4, 2) > 0, randn(4, 2, 5)) if options else [None] * 3
-    call = form, input.requires_grad_(), weights, sizes, *extras, hx
-    # The third result has gaps, which only this mode fills.
+        data, sizes = pack(call.input, [4, 2])[:2]
+        call = call._replace(input=data, batch_sizes=sizes)
+    if options:
+        call = call._replace(lengths=torch.tensor([4, 1]), resets=torch.eye(4, 2) > 0)
+        call = call._replace(masks=randn(4, 2, 5), reset_after=False, norm="layer")
+    call.input.requires_grad_()
+    # What is saved has gaps, which only this mode fills.
     torch.use_deterministic_algorithms(options)
     try:
-        torch.library.opcheck(ops.forward, (*call, True))
-        with torch.no_grad():
-            output, _, saved = ops.forward(*call, True)
-        call = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, call)
-        needs = [True, False, *(i % 3 > 0 for i in range(len(weights)))]
-        torch.library.opcheck(ops.backward, (*call, saved, output, None, needs))
+        torch.library.opcheck(_operators.gru, (*call,))
+        call = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (*call,))
+        torch.library.opcheck(_operators.gru, call, {"save": True})
+        output, _, saved = _operators.gru(*call, save=True)[:3]
+        needs = [name == "input" for name in DIFFERENTIABLE]
+        needs += [i % 3 > 0 for i in range(len(weights))]
+        torch.library.opcheck(_operators.gru_backward, (saved, output, None, needs, *call))
     finally:
         torch.use_deterministic_algorithms(False)

@@ -37,7 +37,7 @@ def is_paired(layer, steps=30):
 @settings(max_examples=100)
 @given(cases(variants=True, largest=(7, 19, 40, 70)), plans)
 def test_any_plan_on_any_case(paired, case, plan):
-    paired.force_plan(**plan | {"packed": True})
+    paired.force_plan(**plan | {"prepacked": True})
     case.dtype, case.hidden = torch.bfloat16, case.hidden + 31
     case.inputs += 3  # a gradient that is one number has any relative error when its terms cancel
     assert is_paired(case.layer()) == (case.options["norm"] is None)

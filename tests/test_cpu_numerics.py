@@ -8,7 +8,7 @@ import torch
 from parity import Case, assert_accurate
 
 import fused_gru
-from fused_gru.options import Form
+from fused_gru._call import Call, Results
 
 SATURATED = 1000.0
 
@@ -16,15 +16,15 @@ SATURATED = 1000.0
 def step(backend, input, hx, weight_ih, bias, dtype=None):
     """One step of one unit for each value, without a recurrent product."""
     like = {"dtype": torch.promote_types(input.dtype, torch.float32)}
-    weights = (
+    weights = [
         torch.tensor(weight_ih, **like)[:, None],
         torch.zeros(3, 1, **like),
         torch.tensor(bias, **like),
-        None,
-    )
+        torch.zeros(3, **like),
+    ]
     output = torch.empty(len(input), 1, dtype=dtype or input.dtype)
-    call = Form(False, False, True, True, False, True), input[:, None], weights, *[None] * 4
-    backend.forward(*call, hx[:, None], output, None, None)
+    call = Call(input[:, None], hx[:, None], weights, cell=True, mixed_dtypes=True)
+    backend.forward(backend.read(call), False, Results(output))
     return output[:, 0]
 
 

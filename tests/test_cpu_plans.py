@@ -11,7 +11,7 @@ from native_calls import plans
 from parity import Case, cases
 
 import fused_gru
-from fused_gru import native
+from fused_gru import _kernels
 
 
 @settings(max_examples=120)
@@ -113,7 +113,7 @@ def workers(plan):
 
 
 def plan_for(shape, threads, backward=False, bidirectional=False):
-    return native.cpu.plan(*shape, bidirectional, backward, threads, 1 << 20)
+    return _kernels.cpu.plan(*shape, bidirectional, backward, threads, 1 << 20)
 
 
 @given(st.tuples(*[st.integers(1, 2000)] * 4), st.integers(1, 128), st.booleans(), st.booleans())

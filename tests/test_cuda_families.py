@@ -1,4 +1,4 @@
-"""Each CUDA kernel family against nn.GRU and reference.py, on the executor and on a GPU."""
+"""Each CUDA kernel family against nn.GRU and _reference.py, on the executor and on a GPU."""
 
 import copy
 

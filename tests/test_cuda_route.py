@@ -6,8 +6,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fused_gru
-from fused_gru import calls, cuda, cuda_check
-from fused_gru.options import Form
+from fused_gru import _autocast, _dispatch, _gpu, _gpu_check, _torch_internals
+from fused_gru._call import Call
 
 CPU = torch.device("cpu")
 
@@ -15,10 +15,10 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def first_use(monkeypatch):
     """A process that sees a GPU, on which nothing has been checked yet."""
-    monkeypatch.setattr(cuda, "_verdicts", {})
-    monkeypatch.setattr(cuda, "_warned", set())
-    monkeypatch.setattr(cuda, "kernels", cuda_backends.simulated())
-    monkeypatch.setattr(cuda, "_sees_gpu", lambda: True)
+    monkeypatch.setattr(_gpu, "_verdicts", {})
+    monkeypatch.setattr(_gpu, "_warned", set())
+    monkeypatch.setattr(_gpu, "kernels", cuda_backends.simulated())
+    monkeypatch.setattr(_gpu, "_sees_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
 
@@ -26,28 +26,33 @@ def routed_on_fake_gpu(dtype, cell=False):
     layer = fused_gru.GRU(3, 4, dtype=torch.promote_types(dtype, torch.float32))
     with FakeTensorMode():
         weights = [torch.empty(w.shape, dtype=w.dtype, device="cuda") for w in layer.parameters()]
-        batch = calls.Batch(torch.empty(1, 2, 3, dtype=dtype, device="cuda"), *[None] * 4)
-        return calls.routed(batch, weights, layer._options(), cell)
+        leading = (2,) if cell else (1, 2)
+        input, hx = (torch.empty(*leading, size, dtype=dtype, device="cuda") for size in (3, 4))
+        return _dispatch.choose(Call(input, hx, weights, cell=cell))[:2]
 
 
 class WrongGrid(cuda_backends.Simulated):
-    def backward(self, *arguments):
-        super().backward(*arguments)
+    def read_backward(self, call, saved, gradients):
+        self.gradients = gradients
+        return super().read_backward(call, saved, gradients)
+
+    def backward(self, descriptor):
+        super().backward(descriptor)
         if self.family == "grid":
-            arguments[-1][1][0] = 0
+            self.gradients.weights[1][0] = 0
 
 
 def test_the_self_check_runs_every_family_and_leaves_no_trace(first_use):
     def loops():
-        return [cuda.kernels.module.loops_run(name) for name in cuda_backends.FAMILIES]
+        return [_gpu.kernels.module.loops_run(name) for name in cuda_backends.FAMILIES]
 
     before, state, packed = loops(), torch.get_rng_state(), []
     with torch.autograd.graph.saved_tensors_hooks(packed.append, id), torch.inference_mode():
-        assert cuda.refusal(torch.empty(0)) is None
+        assert _gpu.refusal(torch.empty(0)) is None
     after = loops()
     assert all(new > old for new, old in zip(after, before, strict=True))
     assert torch.equal(torch.get_rng_state(), state) and not packed
-    assert cuda.refusal(torch.empty(0)) is None and loops() == after
+    assert _gpu.refusal(torch.empty(0)) is None and loops() == after
 
 
 @pytest.mark.parametrize(
@@ -58,50 +63,40 @@ def test_the_self_check_runs_every_family_and_leaves_no_trace(first_use):
 def test_right_kernels_pass_the_self_check(dtype, machine):
     kernels = cuda_backends.simulated(machine)
     before = kernels.module.loops_run("step")
-    cuda_check.run(kernels, CPU, dtype)
+    _gpu_check.run(kernels, CPU, dtype)
     assert kernels.module.loops_run("step") > before
 
 
 def test_a_wrong_kernel_is_refused_with_one_warning(first_use, monkeypatch):
-    monkeypatch.setattr(cuda, "kernels", WrongGrid(cuda.kernels.module))
+    monkeypatch.setattr(_gpu, "kernels", WrongGrid(_gpu.kernels.module))
     with pytest.warns(UserWarning, match="grid family.*torch's own GRU") as caught:
-        reasons = [cuda.refusal(torch.empty(0, dtype=torch.float16)) for _ in range(2)]
+        reasons = [_gpu.refusal(torch.empty(0, dtype=torch.float16)) for _ in range(2)]
     assert len(caught) == 1
     assert reasons[0] == reasons[1] and "failed their self-check" in reasons[0]
 
 
 def test_the_self_check_waits_until_a_capture_is_over(first_use, monkeypatch):
     checked = []
-    monkeypatch.setattr(cuda_check, "run", lambda *arguments: checked.append(arguments))
+    monkeypatch.setattr(_gpu_check, "run", lambda *arguments: checked.append(arguments))
     with monkeypatch.context() as during:
         during.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        assert cuda.refusal(torch.empty(0)) is None and not checked
-    assert cuda.refusal(torch.empty(0)) is None and len(checked) == 1
+        assert _gpu.refusal(torch.empty(0)) is None and not checked
+    assert _gpu.refusal(torch.empty(0)) is None and len(checked) == 1
 
 
 def test_the_compiler_takes_the_verdict_as_a_constant(first_use):
     @torch.compile(backend="eager", fullgraph=True)
     def choose(input):
-        return input + (1 if cuda.refusal(input) is None else 2)
+        return input + (1 if _gpu.refusal(input) is None else 2)
 
     assert choose(torch.zeros(1, dtype=torch.float64)) == 1
-    assert cuda._verdicts == {(CPU, torch.float64): None}
-
-
-def test_only_checked_calls_take_the_shortcut(first_use, monkeypatch):
-    monkeypatch.setattr(cuda_check, "run", lambda *arguments: None)
-    input = torch.empty(0)
-    assert not cuda.takes_as_is(input, None)
-    cuda.refusal(input)
-    assert cuda.takes_as_is(input, None)
-    assert not cuda.takes_as_is(input.half(), None)
-    assert not cuda.takes_as_is(input, torch.ones(1, dtype=torch.int64))
+    assert _gpu._verdicts == {(CPU, torch.float64): None}
 
 
 def test_a_build_without_cuda_warns_once_and_uses_torch(first_use, monkeypatch):
-    monkeypatch.setattr(cuda, "kernels", None)
+    monkeypatch.setattr(_gpu, "kernels", None)
     with pytest.warns(UserWarning, match="FUSED_GRU_CUDA=1") as caught:
-        found = {routed_on_fake_gpu(dtype)[:2] for dtype in (torch.float32, torch.float64)}
+        found = {routed_on_fake_gpu(dtype)[0] for dtype in (torch.float32, torch.float64)}
     assert len(caught) == 1
     assert found == {("torch", "this build has no CUDA kernels")}
 
@@ -118,13 +113,14 @@ def test_a_build_without_cuda_warns_once_and_uses_torch(first_use, monkeypatch):
     ids=str,
 )
 def test_autocast_casts_as_for_torch(first_use, monkeypatch, recent, cell, given, expected):
-    monkeypatch.setattr(cuda, "GRU_TAKES_AUTOCAST_DTYPE", recent)
-    monkeypatch.setattr(cuda_check, "run", lambda *arguments: None)
-    monkeypatch.setattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+    monkeypatch.setattr(_autocast, "CUDNN_TAKES_AUTOCAST_DTYPE", recent)
+    monkeypatch.setattr(_gpu_check, "run", lambda *arguments: None)
+    for module in _dispatch, _torch_internals:
+        monkeypatch.setattr(module, "is_any_autocast_enabled", lambda: True)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: device == "cuda")
     monkeypatch.setattr(torch, "get_autocast_dtype", lambda device: torch.bfloat16)
-    call = routed_on_fake_gpu(given, cell)
-    assert (call.route, call.input.dtype, call.hx.dtype) == ("operator", expected, expected)
+    route, call = routed_on_fake_gpu(given, cell)
+    assert (route.name, call.input.dtype, call.hx.dtype) == ("operator", expected, expected)
 
 
 @pytest.mark.parametrize("rnn", ["tf32", "ieee"])
@@ -133,8 +129,10 @@ def test_tf32_follows_the_flag_of_torchs_layer(monkeypatch, request, rnn, matmul
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", rnn)
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "none"))
     torch.backends.cuda.matmul.fp32_precision = matmul
-    form = Form(False, False, True, True, False, False)
-    assert cuda.allows_tf32(form, torch.empty(2, 1, 3), None) == (rnn == "tf32")
-    assert cuda.allows_tf32(form, torch.empty(2, 3), torch.ones(2)) == (rnn == "tf32")
+    assert _gpu.allows_tf32(Call(torch.empty(2, 1, 3), None, [])) == (rnn == "tf32")
+    packed = Call(torch.empty(2, 3), None, [], batch_sizes=torch.ones(2))
+    assert _gpu.allows_tf32(packed) == (rnn == "tf32")
     for one_step in torch.empty(2, 3), torch.empty(1, 2, 3):
-        assert cuda.allows_tf32(form, one_step, None) == (rnn == matmul == "tf32")
+        assert _gpu.allows_tf32(Call(one_step, None, [], cell=one_step.dim() == 2)) == (
+            rnn == matmul == "tf32"
+        )

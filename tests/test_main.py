@@ -8,7 +8,7 @@ import pytest
 
 import fused_gru
 from fused_gru import __main__ as command
-from fused_gru import native
+from fused_gru import _kernels
 
 SMALL = ["--shape", "3", "2", "5", "17"]
 
@@ -26,7 +26,7 @@ def test_runs_as_a_module():
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"CPU kernels   {native.cpu.instruction_set}\nthreads       1\nCUDA" in result.stdout
+    assert f"CPU kernels   {_kernels.cpu.instruction_set}\nthreads       1\nCUDA" in result.stdout
     assert result.stdout.count(" ok ") == len(command.SHAPES)
 
 
@@ -42,9 +42,14 @@ def test_one_shape_runs_on_the_kernels(kernels, capsys):
 def test_a_wrong_output_or_gradient_fails(kernels, capsys, name, factor):
     def faulty(*arguments):
         results = getattr(kernels.module, name)(*arguments)
-        (results[0] if name == "forward" else arguments[10]).mul_(factor)
+        (results[0] if name == "forward" else gradients.pop().input).mul_(factor)
         return results
 
+    def read_backward(*arguments):
+        gradients.append(arguments[-1])
+        return kernels.module.read_backward(*arguments)
+
+    gradients, kernels.read_backward = [], read_backward
     setattr(kernels, name, faulty)
     assert command.main(SMALL) == 1
     assert "WRONG" in capsys.readouterr().out

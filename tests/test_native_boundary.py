@@ -9,9 +9,11 @@ from native_calls import PLANS, SHARED, random_call, random_plan
 from parity import assert_accurate
 from torch._subclasses import FakeTensorMode
 
+from fused_gru._call import Gradients, Results
+
 OWN = {
-    "forward": ["h0", "output", "h_n", "saved"],
-    "backward": ["saved", "grad_output", "grad_h_n", "grad_input", "grad_h0", "grad_weights"],
+    "forward": ["hx", "output", "h_n", "saved"],
+    "backward": ["saved", "grad_output", "grad_h_n", "grad_input", "grad_hx", "grad_weights"],
     "explain": ["training"],
 }
 EXTREMES = [-(2**63), -(2**31), -1, 0, 1, 2, 255, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**63 - 1, 2**64]
@@ -29,24 +31,41 @@ def small_call(rng):
 
 def arguments(call, backend):
     """The arguments of all entry points by name, with room for the results."""
-    named = dict.fromkeys(SHARED) | call.tensors | {"form": call.form, "training": True}
-    input, h0, form = named["input"], named["h0"], call.form
+    named = dict.fromkeys(SHARED) | call.tensors | {"training": True}
+    input, h0, options = named["input"], named["hx"], call.options
     sources = {"output": named["grad_output"], "h_n": h0}
-    sources |= {f"grad_{name}": named[name] for name in ("input", "h0", *call.weights)}
+    sources |= {f"grad_{name}": named[name] for name in ("input", "hx", *call.weights)}
     named |= {name: torch.full_like(source, MARK) for name, source in sources.items()}
-    width = backend.saved_per_row(h0.size(2), call.layers, form.bidirectional, form.layer_norm)
+    width = backend.saved_per_row(
+        h0.size(2), call.layers, options["bidirectional"], options["norm"]
+    )
     dtype = torch.promote_types(input.dtype, torch.float32)
-    named["saved"] = torch.full((input.shape[:-1].numel(), width), MARK, dtype=dtype)
+    named["saved"] = torch.full((input.shape[:-1].numel() * width,), MARK, dtype=dtype)
     return named, [*sources]
 
 
 def invoke(backend, entry, call, named):
-    tuples = {
-        "weights": tuple(named[name] for name in call.weights),
-        "grad_weights": tuple(named[f"grad_{name}"] for name in call.weights),
-    }
-    order = ["form", "input", "weights", *SHARED, *OWN[entry]]
-    getattr(backend, entry)(*map((tuples | named).get, order))
+    """Reads and runs a call. Raises ValueError if the kernels refuse it."""
+    record = call.record(named)
+    try:
+        if entry == "backward":
+            grads = {name: named.get(f"grad_{name}") for name in Gradients._fields}
+            if "grad_weights" not in named:
+                grads["weights"] = [named[f"grad_{name}"] for name in call.weights]
+            descriptor = backend.read_backward(record, named["saved"], Gradients(**grads))
+        else:
+            descriptor = backend.read(record)
+        if isinstance(descriptor, str):
+            raise ValueError(descriptor)
+        if entry == "forward":
+            backend.forward(descriptor, True, Results(*map(named.get, Results._fields)))
+        elif entry == "backward":
+            backend.backward(descriptor)
+        else:
+            backend.explain(descriptor, named["training"])
+    except RuntimeError as error:
+        assert "larger than its storage" in str(error)
+        raise ValueError(error) from error
 
 
 def scattered(tensor, rng):
@@ -89,6 +108,13 @@ def freed_view(tensor, rng):
     return tensor
 
 
+def shrunk(tensor, rng):
+    tensor = torch.stack([tensor, tensor])[rng.randrange(2)]
+    end = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
+    tensor.untyped_storage().resize_(end - 1)
+    return tensor
+
+
 def extreme(tensor, rng):
     values = [torch.nan, torch.inf, -6e4, 0] if tensor.is_floating_point() else EXTREMES[:-1]
     tensor = tensor.clone()
@@ -102,6 +128,7 @@ RUINS = [
     huge,
     freed,
     freed_view,
+    shrunk,
     lambda t, rng: t.to(rng.choice([torch.int32, torch.uint8, torch.complex64])),
     lambda t, rng: t[None, None, None],
     lambda t, rng: t.sum(),
@@ -143,7 +170,7 @@ def test_any_layout_gives_the_right_results(cpu_backend, seed):
         ours = {name: named[name].clone() for name in results if named[name] is not None}
         exact = call.results(torch.float64)
         oracle = call.results(named["input"].dtype)
-        assert_accurate(ours, oracle, {name: exact[name] for name in ours}, call.form)
+        assert_accurate(ours, oracle, {name: exact[name] for name in ours}, call.options)
 
 
 @pytest.mark.parametrize("entry", ["forward", "backward"])
@@ -174,9 +201,11 @@ def test_strange_calls_work_or_raise(cpu_backend, entry):
             extras = [name for name in SHARED if name in tensors]
             names = rng.sample(tensors, rng.randint(0, 2)) + extras[: rng.randint(0, 2)]
             changes = {name: rng.choice(TWISTS)(named[name], rng) for name in names}
-            changes["form"] = tuple(field != (rng.random() < 0.1) for field in call.form)
+            flags = {"cell": False, "batch_first": False, "mixed_dtypes": False} | call.options
+            flipped = {name: not value for name, value in flags.items() if rng.random() < 0.1}
+            changes["options"] = flags | flipped
             if rng.random() < 0.1:
-                changes[rng.choice(["form", "weights", *SHARED, *OWN[entry]])] = rng.choice(JUNK)
+                changes[rng.choice(["weights", *SHARED, *OWN[entry]])] = rng.choice(JUNK)
             try:
                 invoke(cpu_backend, entry, call, named | changes)
                 outcomes["worked"] += 1
@@ -219,7 +248,7 @@ def test_the_planner_takes_any_sizes(cpu_backend):
     assert accepted > 100
 
 
-@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("norm", [None, "layer"])
 def test_saved_per_row_does_not_overflow(cpu_backend, norm):
     assert cpu_backend.saved_per_row(2**31 - 1, 2**15 - 1, True, norm) > 5 * 2**46
     for sizes in ((2**31, 1), (1, 2**15), (None, 1), (1.5, 1)):

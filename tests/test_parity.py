@@ -1,4 +1,4 @@
-"""Every backend against nn.GRU and reference.py."""
+"""Every backend against nn.GRU and _reference.py."""
 
 import pytest
 import torch

@@ -109,12 +109,13 @@ def test_options_show_in_repr():
     assert repr(cell) == "GRUCell(3, 5, reset_after=False, coupled_gates=True)"
 
 
-@pytest.mark.parametrize(("norm", "gain"), [("layer", 1.0), ("batch", 0.1)])
+@pytest.mark.parametrize("norm", ["layer", "batch"])
 @pytest.mark.parametrize("coupled", [False, True])
 @pytest.mark.parametrize(("kind", "suffix"), [("GRU", "_l0"), ("GRUCell", "")])
-def test_tensors_of_the_options(kind, suffix, coupled, norm, gain):
+def test_tensors_of_the_options(kind, suffix, coupled, norm):
     rows = 10 if coupled else 15
-    starts = {"gain_hh": gain} | ({"running_mean_hh": 0, "running_var_hh": 1} if gain < 1 else {})
+    starts = {"gain_hh": 0.1}
+    starts |= {"running_mean_hh": 0, "running_var_hh": 1} if norm == "batch" else {}
     fresh = getattr(fused_gru, kind)(3, 5, norm=norm, coupled_gates=coupled)
     used = variant(kind, norm=norm, coupled_gates=coupled, dtype=torch.float32)
     used.reset_parameters()

@@ -13,6 +13,7 @@ from twins import (
     OPTIONS,
     STACK,
     assert_same,
+    named_tensors,
     outcome,
     pack,
     randn,
@@ -27,7 +28,7 @@ LENGTHS = [6, 0, 3, 5, 1]
 
 @pytest.fixture(params=["kernels", "reference"])
 def route(request, kernels):
-    """Runs a test on the kernels, and on reference.py, which is their oracle elsewhere."""
+    """Runs a test on the kernels, and on _reference.py, which is their oracle elsewhere."""
     if request.param == "reference":
         with by_reference():
             yield
@@ -128,7 +129,7 @@ def test_textbook_cell(route):
     layer, cell = (variant(kind, reset_after=False) for kind in ("GRU", "GRUCell"))
     for module in layer, cell:
         values = weight[:, :3], weight[:, 3:], bias, 0 * bias
-        module.load_state_dict(dict(zip(module.state_dict(), values, strict=True)))
+        module.load_state_dict(dict(zip(dict(module.named_parameters()), values, strict=True)))
     assert_same(layer(input, first[None])[0], torch.stack(states))
     assert_same(cell(input[0], first), states[0])
 
@@ -136,7 +137,7 @@ def test_textbook_cell(route):
 def by_the_equations(layer, input, h, lengths, masks=1):
     """One layer and direction, gate by gate: the results, and the next running statistics."""
     count = 2 if layer.coupled_gates else 3
-    own = {name[:-3]: t.chunk(count) for name, t in layer.state_dict(keep_vars=True).items()}
+    own = {name[:-3]: t.chunk(count) for name, t in named_tensors(layer).items()}
     seen, outputs = [[] for _ in range(count)], []
 
     def term(gate, operand):
@@ -146,7 +147,7 @@ def by_the_equations(layer, input, h, lengths, masks=1):
         elif layer.norm == "batch":
             mean, var = own["running_mean_hh"][gate], own["running_var_hh"][gate]
             if layer.training and len(v) > 1:
-                mean, var = v.mean(0), v.var(0, correction=0)
+                mean, var = v.mean(0), v.var(0, correction=0).clamp(min=5e-3)
                 seen[gate].append(torch.stack([mean, var]))
             v = own["gain_hh"][gate] * (v - mean) / torch.sqrt(var + 1e-5)
         return v + own["bias_hh"][gate]
@@ -244,7 +245,7 @@ def test_residual_against_single_layers(route, dropout):
 @pytest.mark.parametrize("training", [False, True])
 def test_cell_is_one_step_of_the_layer(options, training):
     layer, cell = (variant(kind, **options).train(training) for kind in ("GRU", "GRUCell"))
-    cell.load_state_dict({name[:-3]: t for name, t in layer.state_dict().items()})
+    cell.load_state_dict({name[:-3]: t for name, t in named_tensors(layer).items()})
     for input, h in (randn(4, 3), randn(4, 5, grad=True)), (randn(3), randn(5)):
         expected = outcome(layer, input, h, call=lambda x, h: layer(x[None], h[None])[0][0])
         assert_same(outcome(cell, input, h), expected)

@@ -45,6 +45,11 @@ def variant(kind="GRU", inputs=3, hidden=5, dtype=torch.float64, **options):
     return layer
 
 
+def named_tensors(layer):
+    """The state dict without its entry for the options."""
+    return dict((*layer.named_parameters(), *layer.named_buffers()))
+
+
 def pack(input, lengths, batch_first=False):
     return pack_padded_sequence(input, lengths, batch_first, enforce_sorted=False)
 

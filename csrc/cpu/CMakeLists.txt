@@ -1,23 +1,35 @@
-# The module `name`, and its kernels as `name`_kernels for programs that have no Python.
-function(add_cpu_backend name)
-  set(sources backend.cpp backward.cpp forward.cpp matrix.cpp planner.cpp rows.cpp streaming.cpp
-              unpacked.cpp)
+# The kernels for one instruction set, in a namespace of that name, as the target cpu_<name>.
+function(add_instruction_set name)
+  set(sources backend.cpp backward.cpp forward.cpp single_step.cpp gemm/bfloat16.cpp
+              gemm/in_place.cpp gemm/native.cpp simd/rows.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
-  add_library(${name}_kernels OBJECT ${sources})
-  target_include_directories(${name}_kernels PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
-  target_compile_options(${name}_kernels PUBLIC
+  add_library(cpu_${name} OBJECT ${sources})
+  target_link_libraries(cpu_${name} PRIVATE core)
+  target_compile_definitions(cpu_${name} PRIVATE FUSED_GRU_ISA=${name} FUSED_GRU_ISA_ID="${name}")
+  target_compile_options(cpu_${name} PRIVATE
                          -falign-loops=32 -ffp-contract=fast -fno-math-errno -Wno-psabi ${ARGN})
-  add_backend(${name} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/module.cpp)
-  target_link_libraries(${name} PRIVATE ${name}_kernels)
 endfunction()
 
-add_cpu_backend(_cpu_baseline)
-install(TARGETS _cpu_baseline DESTINATION fused_gru)
+add_library(cpu_planner OBJECT planner.cpp)
+target_link_libraries(cpu_planner PRIVATE core)
 
+add_instruction_set(baseline)
+set(objects $<TARGET_OBJECTS:cpu_baseline>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_backend(_cpu_avx2 -mavx2 -mf16c -mfma -mprfchw)
-  # The bfloat16 instructions come only from the intrinsics of pairs.h, behind a check at run time.
-  add_cpu_backend(_cpu_avx512
-                  -mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16 -mfma -mprfchw)
-  install(TARGETS _cpu_avx2 _cpu_avx512 DESTINATION fused_gru)
+  add_instruction_set(avx2 -mavx2 -mf16c -mfma -mprfchw)
+  # The bfloat16 instructions come only from the intrinsics of gemm/bfloat16.cpp, behind a check at
+  # run time.
+  add_instruction_set(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16 -mfma -mprfchw)
+  list(APPEND objects $<TARGET_OBJECTS:cpu_avx2> $<TARGET_OBJECTS:cpu_avx512>)
 endif()
+
+# The core with all CPU kernels, for a host to link. A host defines the functions of core/host.h.
+#
+# The order matters. Each instruction set has copies of inline functions from outside its namespace,
+# such as std::vector's, and a linker keeps the first one that it meets. So the oldest instruction
+# set that uses such a function must come first. tests/test_build.py checks the result.
+add_library(cpu_choice OBJECT ../core/instruction_sets.cpp)
+target_link_libraries(cpu_choice PRIVATE core)
+add_library(cpu INTERFACE)
+target_link_libraries(cpu INTERFACE core $<TARGET_OBJECTS:core> $<TARGET_OBJECTS:cpu_choice>
+                                    $<TARGET_OBJECTS:cpu_planner> ${objects})

@@ -1,32 +1,37 @@
-// The CPU backend: runs a stack one layer after another.
-#include "layer.h"
+// The CPU backend of one instruction set: runs a stack one layer after another.
+#include <stdexcept>
 
-namespace fused_gru {
-namespace cpu {
+#include "cpu/layer.h"
+
+namespace fused_gru::cpu::FUSED_GRU_ISA {
 namespace {
 
 void prefer_huge_pages(const Tensor& result, int64_t values) {
-  cpu::prefer_huge_pages(result.data, values * size_of(result.dtype));
+  platform::prefer_huge_pages(result.data, values * size_of(result.dtype));
 }
 
-// The saved tensor holds, for each layer, its cells' rows and then, but for the last, its output.
+// What the layers of a pass share.
 template <class T>
 class Layers {
  public:
   Layers(const Stack& stack, const Tensor& saved)
-      : stack_(stack), sequences_(stack), saved_(static_cast<T*>(saved.data)) {}
+      : stack_(stack),
+        sequences_(stack),
+        layout_(stack.saved_layout()),
+        saved_(static_cast<T*>(saved.data)) {}
 
   Layer<T> at(int64_t index, const Tensor& input) const {
-    return {stack_, sequences_, index, input, saved_ ? saved_ + index * per_layer() : nullptr};
+    T* const rows = saved_ ? saved_ + layout_.cell_offset(index, 0) : nullptr;
+    return {stack_, sequences_, index, input, {rows, layout_.row_width()}};
   }
 
   Tensor saved_output(int64_t index) const {
     if (!saved_) return {};
-    return sequences_.tensor_on(saved_ + (index + 1) * per_layer() - output_values(), width());
+    return sequences_.tensor_on(saved_ + layout_.output_offset(index), width());
   }
 
-  // Room for what passes between layers, which take the two tensors in turn, where they are absent.
-  // One direction needs only one: a block reads its rows before it writes them.
+  // Allocates those of two tensors that are absent. Layers write them in turn, for the next one to
+  // read. With one direction they can be the same, because a block reads its rows before it writes.
   void allocate_between(Scratch& scratch, int64_t layers, Tensor (&tensors)[2]) const {
     const int first = bool(tensors[0]), last = std::min(layers - 1 + first, stack_.directions);
     scratch.allocate([&] {
@@ -38,29 +43,26 @@ class Layers {
   }
 
   int64_t output_values() const { return stack_.rows * width(); }
-  int64_t saved_values() const { return stack_.layers * per_layer() - output_values(); }
 
  private:
   int64_t width() const { return stack_.directions * stack_.hidden; }
-  int64_t per_layer() const {
-    return output_values() +
-           stack_.rows * stack_.directions * saved_per_cell(stack_.hidden, stack_.layer_norm);
-  }
 
   const Stack& stack_;
   const Sequences sequences_;
+  const SavedLayout layout_;
   T* saved_;
 };
 
 template <class T>
-void forward(const Forward& pass) {
-  if (const auto plan = pass.saved ? std::nullopt : streaming_plan<T>(pass))
-    return stream<T>(pass, *plan);
+void forward_as(const Forward& pass) {
+  if (!pass.saved && !pass.prepacked) {
+    if (const auto plan = single_step_plan<T>(pass)) return single_step<T>(pass, *plan);
+  }
   const Layers<T> layers(pass, pass.saved);
-  prefer_huge_pages(pass.saved, layers.saved_values());
+  prefer_huge_pages(pass.saved, pass.saved_layout().size());
   prefer_huge_pages(pass.output, layers.output_values());
   Scratch scratch;
-  // The output is one of the two, unless it would round what it holds.
+  // The output serves as one of the two, unless it has a narrower dtype than the computation.
   Tensor between[2] = {pass.output.dtype == kDtype<T> ? pass.output : Tensor{}, {}};
   const int64_t shift = between[0] ? pass.layers - 1 : 0;
   if (!pass.saved) layers.allocate_between(scratch, pass.layers, between);
@@ -73,13 +75,12 @@ void forward(const Forward& pass) {
 }
 
 template <class T>
-void backward(const Backward& pass) {
+void backward_as(const Backward& pass) {
   const Layers<T> layers(pass, pass.saved);
   prefer_huge_pages(pass.grad_input, pass.rows * pass.inputs);
   for (size_t i = 0; i < pass.grad_weights.size(); ++i) {
-    const int64_t gates = kGates * pass.hidden,
-                  inputs = layers.at(i / pass.directions, {}).inputs();
-    prefer_huge_pages(pass.grad_weights[i].weight_ih, gates * inputs);
+    const int64_t gates = kGates * pass.hidden;
+    prefer_huge_pages(pass.grad_weights[i].weight_ih, gates * pass.inputs_of(i / pass.directions));
     prefer_huge_pages(pass.grad_weights[i].weight_hh, gates * pass.hidden);
   }
   const int64_t lowest = pass.lowest_layer();
@@ -96,34 +97,55 @@ void backward(const Backward& pass) {
 }
 
 template <class T>
-std::string explain(const Stack& stack, bool training) {
+std::string explain_as(const Stack& stack, bool training) {
   const Layers<T> layers(stack, {});
   const Layer<T> first = layers.at(0, stack.input);
   std::string text = std::string(kInstructionSet) + (sizeof(T) == 4 ? " float32" : " float64") +
                      " kernels; forward: ";
-  const auto streaming = training ? std::nullopt : streaming_plan<T>(stack);
-  text += streaming ? "a stream's step, " + streaming->describe() : first.plan(false).describe();
+  const auto single = training ? std::nullopt : single_step_plan<T>(stack);
+  text += single ? "a stream's step, " + single->describe() : first.plan(false).describe();
   if (training) text += "; backward: " + first.plan(true).describe();
   return text;
 }
 
 bool is_double(const Stack& stack) { return stack.compute_dtype() == Dtype::float64; }
 
+void require_lowered(const Stack& stack) {
+  if (stack.coupled_gates || stack.norm == Norm::batch) {
+    throw std::invalid_argument("the kernels lack coupled gates and batch norm");
+  }
+}
+
+void forward(const Forward& pass) {
+  require_lowered(pass);
+  is_double(pass) ? forward_as<double>(pass) : forward_as<float>(pass);
+}
+
+void backward(const Backward& pass) {
+  require_lowered(pass);
+  is_double(pass) ? backward_as<double>(pass) : backward_as<float>(pass);
+}
+
+std::string explain(const Stack& stack, bool training) {
+  return (is_double(stack) ? explain_as<double> : explain_as<float>)(stack, training);
+}
+
+PrepackedWeights prepack_stack(const Stack& stack, GemmFormat format) {
+  require_lowered(stack);
+  if (format == GemmFormat::bfloat16 && (is_double(stack) || !has_bfloat16_gemm())) {
+    throw std::invalid_argument("these kernels cannot multiply in bfloat16");
+  }
+  return (is_double(stack) ? prepack<double> : prepack<float>)(stack, format);
+}
+
 }  // namespace
-}  // namespace cpu
 
-DeviceType backend::device_type() { return DeviceType::cpu; }
+extern constinit const InstructionSet kKernels{
+    {.device_type = DeviceType::cpu, .forward = forward, .backward = backward, .explain = explain},
+    FUSED_GRU_ISA_ID,
+    kInstructionSet,
+    kVectorBytes,
+    NativeTile::kRows,
+    prepack_stack};
 
-void backend::forward(const Forward& pass) {
-  cpu::is_double(pass) ? cpu::forward<double>(pass) : cpu::forward<float>(pass);
-}
-
-void backend::backward(const Backward& pass) {
-  cpu::is_double(pass) ? cpu::backward<double>(pass) : cpu::backward<float>(pass);
-}
-
-std::string backend::explain(const Stack& stack, bool training) {
-  return (cpu::is_double(stack) ? cpu::explain<double> : cpu::explain<float>)(stack, training);
-}
-
-}  // namespace fused_gru
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

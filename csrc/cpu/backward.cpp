@@ -1,11 +1,62 @@
 // The backward time loop of one layer. Steps leave the gradients of their gates in a block, and
 // each full block goes through the products that give the gradients of the weights and the input.
-#include "gradients.h"
-#include "layer.h"
-#include "spots.h"
+#include "cpu/gradients.h"
+#include "cpu/workers.h"
 
-namespace fused_gru::cpu {
+namespace fused_gru::cpu::FUSED_GRU_ISA {
 namespace {
+
+template <class T>
+struct BackwardWork {
+  const Backward& pass;
+  const Layer<T>& layer;
+  const Tensor& grad_output;
+  bool wants_input;
+};
+
+// The matrices of one step of a slice, each with one row for each live sequence.
+template <class T>
+struct BackwardRows {
+  int64_t count, units;
+  int64_t gate_pitch;                      // from one gate to the next in a row of gradients
+  Matrix<T> input_grads, recurrent_grads;  // of x_g and of h_g
+  Matrix<T> sums;                          // their column sums, which are the biases' gradients
+  Matrix<T> mask;
+  Saved<T> saved;
+
+  Matrix<T> of_gate(Matrix<T> grads, int gate) const {
+    return {grads.data + gate * gate_pitch, grads.pitch};
+  }
+};
+
+// A few registers of those, as the unit of core/step.h.
+template <class T, class At>
+struct BackwardUnit {
+  using Value = typename At::V;
+  const BackwardRows<T>& rows;
+  At at;
+
+  FUSED_GRU_INLINE Value masked(Value value) const { return at.masked(value, rows.mask); }
+  FUSED_GRU_INLINE Value saved(Slot slot) const { return at.load_exact(rows.saved[slot]); }
+  FUSED_GRU_INLINE void record(Gate gate, Value of_input, Value of_recurrent) const {
+    at.store(rows.of_gate(rows.input_grads, gate), of_input);
+    at.store(rows.of_gate(rows.recurrent_grads, gate), of_recurrent);
+    at.accumulate(rows.sums[kBiasIhSums + int{gate}], of_input);
+    at.accumulate(rows.sums[kBiasHhSums + int{gate}], of_recurrent);
+  }
+};
+
+// Calls body(unit, the state's gradient, what comes in beside it), which updates that gradient.
+template <class T, class Body>
+FUSED_GRU_INLINE void for_each_unit(const BackwardRows<T>& rows, Matrix<T> carry,
+                                    Matrix<T> incoming, const Body& body) {
+  elementwise<T>(rows.count, rows.units, [=](auto at) FUSED_GRU_LAMBDA {
+    const BackwardUnit<T, decltype(at)> unit{rows, at};
+    auto grad = at.load(carry);
+    body(unit, grad, at.load(incoming));
+    at.store(carry, grad);
+  });
+}
 
 // One slice of the hidden units, and of the input's columns, for one team.
 template <class T>
@@ -16,36 +67,35 @@ class BackwardSlice {
     Matrix<T> input_grads;      // of W_i x
     Matrix<T> recurrent_grads;  // of the recurrent products
 
-    Shared(Scratch& scratch, const Stack& stack, const Plan& plan) {
-      const int64_t gates = kGates * vectors_for<T>(stack.hidden) * kLanes<T>;
+    Shared(Scratch& scratch, const Plan& plan, const BackwardWork<T>& work) {
+      const int64_t gates = kGates * vectors_for<T>(work.pass.hidden) * kLanes<T>;
       input_grads = scratch.matrix<T>(plan.buffer_rows(), gates);
       recurrent_grads = scratch.matrix<T>(plan.buffer_rows(), gates);
     }
   };
 
   BackwardSlice(Scratch& scratch, const Plan& plan, const Shared& shared, int index,
-                const Backward& pass, const Layer<T>& layer, const Tensor& grad_output,
-                bool wants_input)
-      : pass_(pass),
-        layer_(layer),
-        grad_output_(grad_output),
+                const BackwardWork<T>& work)
+      : pass_(work.pass),
+        layer_(work.layer),
+        grad_output_(work.grad_output),
         shared_(shared),
-        gate_pitch_(vectors_for<T>(pass.hidden) * kLanes<T>),
-        units_(Columns<T>::share(pass.hidden, index, plan.slices)),
-        columns_(Columns<T>::share(wants_input ? layer.inputs() : 0, index, plan.slices)),
-        weight_ih_(scratch, pass.hidden, columns_, packs(plan, &Weights::weight_ih, layer.inputs()),
-                   plan.paired, wants_input ? plan.block_rows : 0),
-        weight_hh_(scratch, pass.hidden, units_, packs(plan, &Weights::weight_hh, pass.hidden),
-                   plan.paired, plan.sequences),
-        totals_(scratch, plan, layer.inputs(), pass.hidden, units_) {
+        units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
+        columns_(Columns<T>::share(work.wants_input ? layer_.inputs() : 0, index, plan.slices)),
+        weight_ih_(scratch, pass_.hidden, columns_,
+                   packs(plan, &Weights::weight_ih, layer_.inputs()), plan.format,
+                   work.wants_input ? plan.block_rows : 0),
+        weight_hh_(scratch, pass_.hidden, units_, packs(plan, &Weights::weight_hh, pass_.hidden),
+                   plan.format, plan.sequences),
+        totals_(scratch, plan, layer_.inputs(), pass_.hidden, units_) {
     gain_ = scratch.take<T>(kGates * units_.padded());
     sums_ = scratch.matrix<T>(kSumRows, units_.count);
     carry_ = scratch.matrix<T>(plan.sequences, units_.count);
     incoming_ = scratch.matrix<T>(plan.sequences, units_.count);
-    if (pass.masks) mask_ = scratch.matrix<T>(plan.sequences, pass.hidden);
-    const int64_t widest = std::max(layer.inputs(), pass.hidden);
+    if (pass_.masks) mask_ = scratch.matrix<T>(plan.sequences, pass_.hidden);
+    const int64_t widest = std::max(layer_.inputs(), pass_.hidden);
     operands_ = scratch.matrix<T>(vectors_for<T>(widest), plan.block_rows * kLanes<T>);
-    stage_ = scratch.matrix<T>(kLanes<T>, layer.inputs());
+    stage_ = scratch.matrix<T>(kLanes<T>, layer_.inputs());
     grad_inputs_ = scratch.matrix<T>(plan.block_rows, columns_.count);
   }
 
@@ -56,7 +106,7 @@ class BackwardSlice {
     const Weights& weights = pass_.weights[layer_.cell(direction)];
     weight_ih_.load(weights.weight_ih);
     weight_hh_.load(weights.weight_hh);
-    if (pass_.layer_norm) read_gates(weights.gain_hh, pass_.hidden, units_, gain_);
+    if (weights.gain_hh) read_gates(weights.gain_hh, pass_.hidden, units_, gain_);
     clear_rows(sums_, kSumRows, units_.count);
   }
 
@@ -66,41 +116,29 @@ class BackwardSlice {
     if (mask_) read_rows(sweep.state_rows(pass_.masks, cell, 0), pass_.hidden, mask_);
   }
 
-  // The gradients of a step's gates: all but r's, if reset comes before. `row` is the step's first
-  // row in the shared gradients.
+  // The gradients of a step's gates: all but r's, if the reset comes before the product. `row` is
+  // the step's first row in the shared gradients.
   void gates(const Sweep& sweep, int64_t position, int64_t row) {
-    const Step now = step_at(sweep, position, row);
+    const BackwardRows<T> rows = rows_at(sweep, position, row);
     read_rows(incoming_rows(sweep, position), units_.count, incoming_);
-    const Matrix<T> carry = carry_, incoming = incoming_;
     const bool reset_after = pass_.reset_after;
-    for_each_spot<T>(now.rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
-      const auto grads = cell::next_state_backward(
-          at.load(carry) + at.load(incoming), at.load_exact(now.saved.update()),
-          at.load_exact(now.saved.candidate()), at.load_exact(now.saved.previous()));
-      at.store(carry, grads.previous);
-      now.record(at, kUpdate, grads.update, grads.update);
-      if (!reset_after) return now.record(at, kCandidate, grads.candidate, grads.candidate);
-      const auto gated = cell::reset_backward(grads.candidate, at.load_exact(now.saved.reset()),
-                                              at.load_exact(now.saved.recurrent()));
-      now.record(at, kReset, gated.reset, gated.reset);
-      now.record(at, kCandidate, grads.candidate, gated.operand);
-    });
-    unnormalise(now, reset_after ? kReset : kUpdate, kGates);
+    for_each_unit(rows, carry_, incoming_,
+                  [=](auto& unit, auto& grad, auto of_output) FUSED_GRU_LAMBDA {
+                    grad = grad + of_output;
+                    reset_after ? step::backward(unit, grad) : step::backward_candidate(unit, grad);
+                  });
+    unnormalise(rows, reset_after ? kReset : kUpdate, kGates);
   }
 
-  // If reset comes before, r's gradient needs the candidate's of every unit.
+  // If the reset comes before the product, r's gradient needs the candidate's of every unit.
   void reset_gate(const Sweep& sweep, int64_t position, int64_t row) {
-    const Step now = step_at(sweep, position, row);
-    const Matrix<T> carry = carry_, incoming = incoming_, mask = own(mask_);
-    weight_hh_.apply(shared_.recurrent_grads.from(row, 0), now.rows, kCandidate, kGates, {},
-                     incoming);
-    for_each_spot<T>(now.rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
-      const auto gated = cell::reset_backward(at.load(incoming), at.load_exact(now.saved.reset()),
-                                              at.masked(at.load_exact(now.saved.previous()), mask));
-      at.store(carry, at.load(carry) + at.masked(gated.operand, mask));
-      now.record(at, kReset, gated.reset, gated.reset);
-    });
-    unnormalise(now, kReset, kUpdate);
+    const BackwardRows<T> rows = rows_at(sweep, position, row);
+    weight_hh_.apply(shared_.recurrent_grads.from(row, 0), rows.count, kCandidate, kGates, {},
+                     incoming_);
+    for_each_unit(rows, carry_, incoming_,
+                  [](auto& unit, auto& grad, auto of_operand)
+                      FUSED_GRU_LAMBDA { step::backward_reset(unit, of_operand, grad); });
+    unnormalise(rows, kReset, kUpdate);
   }
 
   // Completes the gradient of the state that a step started from.
@@ -110,18 +148,17 @@ class BackwardSlice {
     const int64_t rows = sweep.alive(position);
     const Matrix<T> grads = shared_.recurrent_grads.from(row, 0);
 
-    Hints hints{position % 2 == 1, {}, {}};
-    if (rows >= kTileRows && !first_step) {
-      const Step next = step_at(sweep, position + 1, 0);
-      hints.saved = next.saved.upcoming(next.rows, units_.count);
-      hints.output = incoming_rows(sweep, position + 1).upcoming(units_.count);
+    Hints hints{.backwards = position % 2 == 1};
+    if (rows >= NativeTile::kRows && !first_step) {
+      hints = step_hints(position, saved_at(sweep, position + 1),
+                         incoming_rows(sweep, position + 1), units_.count, 1);
     }
     if (!mask_) {
       weight_hh_.apply(grads, rows, kReset, of_state(), carry_, carry_, &hints);
     } else {
       weight_hh_.apply(grads, rows, kReset, of_state(), {}, incoming_, &hints);
       const Matrix<T> carry = carry_, incoming = incoming_, mask = own(mask_);
-      for_each_spot<T>(rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
+      elementwise<T>(rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
         at.store(carry, at.load(carry) + at.load(incoming) * at.load(mask));
       });
     }
@@ -138,16 +175,16 @@ class BackwardSlice {
     };
     totals_.begin_block();
     if (const Matrix<T> total = totals_.recent().weight_hh) {
-      gather_states(sweep, block, &Saved<T>::previous, mask_);
+      gather_states(sweep, block, kSavedPrevious, mask_);
       add(total, shared_.recurrent_grads, pass_.hidden, kReset, of_state());
       if (!pass_.reset_after) {
-        gather_states(sweep, block, &Saved<T>::recurrent, {});
+        gather_states(sweep, block, kSavedRecurrent, {});
         add(total, shared_.recurrent_grads, pass_.hidden, kCandidate, kGates);
       }
     }
     if (const Matrix<T> total = totals_.recent().weight_ih) {
       sweep.for_each_step(block, [&](int64_t position, int64_t row) {
-        read_to_strips(sweep.rows(layer_.input, position, 0), layer_.inputs(), stage_, operands_,
+        read_to_panels(sweep.rows(layer_.input, position, 0), layer_.inputs(), stage_, operands_,
                        row);
       });
       add(total, shared_.input_grads, layer_.inputs(), kReset, kGates);
@@ -172,53 +209,39 @@ class BackwardSlice {
   }
 
  private:
-  // The matrices of one step, each with one row for each live sequence.
-  struct Step {
-    int64_t rows, gate_pitch;
-    Matrix<T> input_grads, recurrent_grads, sums;
-    Saved<T> saved;
+  FUSED_GRU_INLINE BackwardRows<T> rows_at(const Sweep& sweep, int64_t position,
+                                           int64_t row) const {
+    return {.count = sweep.alive(position),
+            .units = units_.count,
+            .gate_pitch = vectors_for<T>(pass_.hidden) * kLanes<T>,
+            .input_grads = shared_.input_grads.from(row, units_.first),
+            .recurrent_grads = shared_.recurrent_grads.from(row, units_.first),
+            .sums = sums_,
+            .mask = own(mask_),
+            .saved = saved_at(sweep, position)};
+  }
 
-    Matrix<T> of_gate(Matrix<T> grads, int gate) const {
-      return {grads.data + gate * gate_pitch, grads.pitch};
-    }
-
-    // The gradients of a gate's x_g and h_g, which are also those of its biases.
-    template <class At, class V>
-    FUSED_GRU_INLINE void record(At at, Gate gate, V input_term, V recurrent_term) const {
-      at.store(of_gate(input_grads, gate), input_term);
-      at.store(of_gate(recurrent_grads, gate), recurrent_term);
-      at.accumulate(sums[kBiasIhSums + gate], input_term);
-      at.accumulate(sums[kBiasHhSums + gate], recurrent_term);
-    }
-  };
-
-  FUSED_GRU_INLINE Step step_at(const Sweep& sweep, int64_t position, int64_t row) const {
-    return {sweep.alive(position),
-            gate_pitch_,
-            shared_.input_grads.from(row, units_.first),
-            shared_.recurrent_grads.from(row, units_.first),
-            sums_,
-            layer_.saved_by(direction_).from(sweep.first_row(position), units_.first)};
+  FUSED_GRU_INLINE Saved<T> saved_at(const Sweep& sweep, int64_t position) const {
+    return layer_.saved_by(direction_).from(sweep.first_row(position), units_.first);
   }
 
   FUSED_GRU_INLINE Rows incoming_rows(const Sweep& sweep, int64_t position) const {
     return sweep.rows(grad_output_, position, direction_ * pass_.hidden + units_.first);
   }
 
-  FUSED_GRU_INLINE void unnormalise(const Step& now, int first, int last) {
-    for (int gate = first; pass_.layer_norm && gate < last; ++gate) {
-      normalise_backward(now.of_gate(now.recurrent_grads, gate), now.rows, units_.count,
+  FUSED_GRU_INLINE void unnormalise(const BackwardRows<T>& rows, int first, int last) {
+    for (int gate = first; pass_.norm == Norm::layer && gate < last; ++gate) {
+      normalise_backward(rows.of_gate(rows.recurrent_grads, gate), rows.count, units_.count,
                          gain_ + gate * units_.padded(), sums_[kGainSums + gate],
-                         now.saved.norm(gate));
+                         rows.saved.norm(gate));
     }
   }
 
   // Copies what a recurrent product multiplied, for a block's rows, into the operands.
-  void gather_states(const Sweep& sweep, const Block& block, Matrix<T> (Saved<T>::*slot)() const,
-                     Matrix<T> mask) {
-    const Matrix<T> states = (layer_.saved_by(direction_).*slot)();
+  void gather_states(const Sweep& sweep, const Block& block, Slot slot, Matrix<T> mask) {
+    const Matrix<T> states = layer_.saved_by(direction_)[slot];
     sweep.for_each_step(block, [&](int64_t position, int64_t row) {
-      copy_to_strips(states.from(sweep.first_row(position), 0), sweep.alive(position), pass_.hidden,
+      copy_to_panels(states.from(sweep.first_row(position), 0), sweep.alive(position), pass_.hidden,
                      mask, operands_.from(0, row * kLanes<T>));
     });
   }
@@ -230,7 +253,7 @@ class BackwardSlice {
     const auto usable = [&](int direction) {
       return is_padded<T>(pass_.weights[layer_.cell(direction)].*matrix, columns);
     };
-    return plan.packed || !usable(0) || !usable(pass_.directions - 1);
+    return plan.prepacked || !usable(0) || !usable(pass_.directions - 1);
   }
 
   Matrix<T> own(Matrix<T> all_units) const { return all_units.from(0, units_.first); }
@@ -239,7 +262,6 @@ class BackwardSlice {
   const Layer<T>& layer_;
   const Tensor& grad_output_;
   const Shared shared_;
-  const int64_t gate_pitch_;
   const Columns<T> units_, columns_;
   BackwardWeights<T> weight_ih_, weight_hh_;
   SliceTotals<T> totals_;
@@ -250,7 +272,7 @@ class BackwardSlice {
   Matrix<T> carry_;        // (sequences, units): the gradient of the state
   Matrix<T> incoming_;     // (sequences, units): on its way into the carry
   Matrix<T> mask_;         // (sequences, H)
-  Matrix<T> operands_;     // strips of a block's inputs or states
+  Matrix<T> operands_;     // panels of a block's inputs or states
   Matrix<T> stage_;        // inputs that have to be converted
   Matrix<T> grad_inputs_;  // (block rows, columns)
 };
@@ -330,14 +352,15 @@ void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& g
   const int64_t reverse_values =
       pass.directions == 2 && grad_input ? pass.rows * layer.inputs() : 0;
   scratch.allocate([&] {
-    workers.carve(scratch, pass, layer, grad_output, bool(grad_input));
+    workers.carve(scratch, BackwardWork<T>{pass, layer, grad_output, bool(grad_input)});
     cells.clear();
     for (int direction = 0; direction < pass.directions; ++direction) {
       cells.emplace_back(scratch, pass.grad_weights[layer.cell(direction)], layer.inputs(),
                          pass.hidden, plan.parts,
                          layer.sequences.rows() / plan.parts / plan.block_rows);
     }
-    // The forward direction's can go into the result, unless that would round it before the sum.
+    // Each direction has its own gradient of the input. The forward direction's goes straight into
+    // the result, unless that has a narrower dtype and would round it before the two are added.
     for (int i = grad_input.dtype == kDtype<T>; reverse_values > 0 && i < 2; ++i) {
       grad_inputs[i] = layer.sequences.tensor_on(scratch.take<T>(reverse_values), layer.inputs());
     }
@@ -366,4 +389,4 @@ void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& g
 template void backward_layer(const Backward&, const Layer<float>&, const Tensor&, const Tensor&);
 template void backward_layer(const Backward&, const Layer<double>&, const Tensor&, const Tensor&);
 
-}  // namespace fused_gru::cpu
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -1,53 +1,72 @@
 // The forward time loop of one layer. The input is projected a block of steps at a time, so that
 // the projection is still in the cache when the steps use it.
-#include "activations.h"
-#include "layer.h"
-#include "spots.h"
+#include "cpu/forward_unit.h"
+#include "cpu/workers.h"
 
-namespace fused_gru::cpu {
+namespace fused_gru::cpu::FUSED_GRU_ISA {
 namespace {
+
+template <class T>
+struct ForwardWork {
+  const Forward& pass;
+  const Layer<T>& layer;
+  const Tensor& output;
+};
 
 // One slice of the hidden units, for one team. "Gates" are columns [r | z | n] of these units.
 template <class T>
 class ForwardSlice {
  public:
-  // What the slices of a team hand each other: the left factor of the recurrent product.
+  // What the slices of a team share: the weights, and the operand of the recurrent product.
   struct Shared {
+    Prepacked<T> weight_ih, weight_hh;
     Matrix<T> masked[2];    // (sequences, H): m*h; steps read one and write the other in turn
-    Matrix<T> reset_state;  // (sequences, H): r*m*h, if reset comes before
+    Matrix<T> reset_state;  // (sequences, H): r*m*h, if the reset comes before the product
 
-    Shared(Scratch& scratch, const Stack& stack, const Plan& plan) {
-      masked[0] = scratch.matrix<T>(plan.sequences, stack.hidden);
-      masked[1] = plan.slices > 1 ? scratch.matrix<T>(plan.sequences, stack.hidden) : masked[0];
-      if (!stack.reset_after) reset_state = scratch.matrix<T>(plan.sequences, stack.hidden);
+    Shared(Scratch& scratch, const Plan& plan, const ForwardWork<T>& work)
+        : weight_ih{&gemm_for<T>(plan.format), work.pass.hidden, work.layer.inputs()},
+          weight_hh{weight_ih.gemm, work.pass.hidden, work.pass.hidden} {
+      const Forward& pass = work.pass;
+      // A live layer packs its weights for each call, because they can change without a trace.
+      if (plan.prepacked && !pass.prepacked)
+        weight_ih.allocate(scratch), weight_hh.allocate(scratch);
+      masked[0] = scratch.matrix<T>(plan.sequences, pass.hidden);
+      masked[1] = plan.slices > 1 ? scratch.matrix<T>(plan.sequences, pass.hidden) : masked[0];
+      if (!pass.reset_after) reset_state = scratch.matrix<T>(plan.sequences, pass.hidden);
     }
   };
 
   ForwardSlice(Scratch& scratch, const Plan& plan, const Shared& shared, int index,
-               const Forward& pass, const Layer<T>& layer, const Tensor& output)
-      : pass_(pass),
-        layer_(layer),
-        output_(output),
+               const ForwardWork<T>& work)
+      : pass_(work.pass),
+        layer_(work.layer),
+        output_(work.output),
         shared_(shared),
-        units_(Columns<T>::share(pass.hidden, index, plan.slices)),
-        weight_ih_(scratch, pass.hidden, layer.inputs(), units_, plan, plan.block_rows),
-        weight_hh_(scratch, pass.hidden, pass.hidden, units_, plan, plan.sequences) {
+        units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
+        weight_ih_(scratch, shared.weight_ih, units_, plan, plan.block_rows),
+        weight_hh_(scratch, shared.weight_hh, units_, plan, plan.sequences) {
     const int64_t gates = kGates * units_.padded();
     for (T** row : {&bias_ih_, &bias_hh_, &gain_}) *row = scratch.take<T>(gates);
-    inputs_ = scratch.matrix<T>(plan.block_rows, layer.inputs());
+    inputs_ = scratch.matrix<T>(plan.block_rows, layer_.inputs());
     projected_ = scratch.matrix<T>(plan.buffer_rows(), gates);
     recurrent_ = scratch.matrix<T>(plan.sequences, gates);
     state_ = scratch.matrix<T>(plan.sequences, units_.count);
-    if (pass.masks) mask_ = scratch.matrix<T>(plan.sequences, units_.count);
+    if (pass_.masks) mask_ = scratch.matrix<T>(plan.sequences, units_.count);
   }
 
   void load_weights(int direction) {
     direction_ = direction;
-    const Weights& weights = pass_.weights[layer_.cell(direction)];
-    weight_ih_.load(weights.weight_ih);
-    weight_hh_.load(weights.weight_hh);
-    read_biases(pass_, layer_.cell(direction), units_, bias_ih_, bias_hh_);
-    if (pass_.layer_norm) read_gates(weights.gain_hh, pass_.hidden, units_, gain_);
+    const int64_t cell = layer_.cell(direction);
+    const Weights& weights = pass_.weights[cell];
+    if (pass_.prepacked) {
+      weight_ih_.load(pass_.prepacked->cells[cell].weight_ih);
+      weight_hh_.load(pass_.prepacked->cells[cell].weight_hh);
+    } else {
+      weight_ih_.load(weights.weight_ih);
+      weight_hh_.load(weights.weight_hh);
+    }
+    read_biases(pass_, cell, units_, bias_ih_, bias_hh_);
+    if (weights.gain_hh) read_gates(weights.gain_hh, pass_.hidden, units_, gain_);
   }
 
   void start(const Sweep& sweep) {
@@ -55,7 +74,7 @@ class ForwardSlice {
     read_rows(sweep.state_rows(pass_.h0, cell, units_.first), units_.count, state_);
     if (mask_) read_rows(sweep.state_rows(pass_.masks, cell, units_.first), units_.count, mask_);
     const Matrix<T> even = own(shared_.masked[0]), odd = own(shared_.masked[1]);
-    for_each_spot<T>(sweep.count, units_.count, [&](auto at) FUSED_GRU_LAMBDA {
+    elementwise<T>(sweep.count, units_.count, [&](auto at) FUSED_GRU_LAMBDA {
       const auto value = at.masked(at.load(state_), mask_);
       at.store(even, value);
       at.store(odd, value);
@@ -70,49 +89,29 @@ class ForwardSlice {
                      projected_.from(block.first_row, 0));
   }
 
-  // The whole of a step if reset comes after. `row` is its first row in the projection.
+  // The whole of a step if the reset comes after the product. `row` is the step's first row in the
+  // projection.
   void step(const Sweep& sweep, int64_t position, int64_t row) {
-    const Step now = step_at(sweep, position, row);
-    recur(now, shared_.masked[position & 1], kReset, kGates);
-    const Matrix<T> bias{bias_hh_ + kCandidate * units_.padded(), 0};
-    for_each_spot<T>(now.rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
-      const auto reset = now.gate(at, kReset), update = now.gate(at, kUpdate);
-      const auto recurrent = at.load(now.recurrent(kCandidate)) + at.load(bias);
-      if (now.saved) {
-        at.store_exact(now.saved.reset(), reset);
-        at.store_exact(now.saved.recurrent(), recurrent);
-      }
-      now.advance(at, update,
-                  cell::candidate_reset_after(at.load(now.input(kCandidate)), reset, recurrent));
-    });
-    write_rows(state_, units_.count, output_rows(now));
+    const ForwardRows<T> rows = rows_at(sweep, position, row);
+    recur(sweep, position, rows, shared_.masked[position & 1], kReset, kGates);
+    advance(sweep, position, rows, [](auto& unit) FUSED_GRU_LAMBDA { return step::forward(unit); });
   }
 
-  // If reset comes before, the candidate needs r of every unit, and a step has these two phases.
+  // If the reset comes before the product, a step has these two phases.
   void reset_phase(const Sweep& sweep, int64_t position, int64_t row) {
-    const Step now = step_at(sweep, position, row);
-    recur(now, shared_.masked[position & 1], kReset, kCandidate);
-    const Matrix<T> reset_state = own(shared_.reset_state);
-    for_each_spot<T>(now.rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
-      const auto reset = now.gate(at, kReset);
-      const auto operand = reset * at.masked(at.load(now.state), now.mask);
-      at.store(reset_state, operand);
-      if (now.saved) {
-        at.store_exact(now.saved.reset(), reset);
-        at.store_exact(now.saved.recurrent(), operand);
-      }
+    const ForwardRows<T> rows = rows_at(sweep, position, row);
+    recur(sweep, position, rows, shared_.masked[position & 1], kReset, kCandidate);
+    const Matrix<T> operand = own(shared_.reset_state);
+    for_each_unit(rows, [=](auto& unit) FUSED_GRU_LAMBDA {
+      unit.at.store(operand, step::forward_reset(unit));
     });
   }
 
   void candidate_phase(const Sweep& sweep, int64_t position, int64_t row) {
-    const Step now = step_at(sweep, position, row);
-    recur(now, shared_.reset_state, kCandidate, kGates);
-    for_each_spot<T>(now.rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
-      now.advance(at, now.gate(at, kUpdate),
-                  cell::candidate_reset_before(at.load(now.input(kCandidate)),
-                                               at.load(now.recurrent(kCandidate))));
-    });
-    write_rows(state_, units_.count, output_rows(now));
+    const ForwardRows<T> rows = rows_at(sweep, position, row);
+    recur(sweep, position, rows, shared_.reset_state, kCandidate, kGates);
+    advance(sweep, position, rows,
+            [](auto& unit) FUSED_GRU_LAMBDA { return step::forward_candidate(unit); });
   }
 
   void finish(const Sweep& sweep) {
@@ -122,73 +121,54 @@ class ForwardSlice {
   }
 
  private:
-  // The matrices of one step, each with one row for each live sequence.
-  struct Step {
-    const Sweep& sweep;
-    int64_t position, rows, padded;
-    Matrix<T> input_terms, recurrent_terms, state, mask, next_masked;
-    Saved<T> saved;
-
-    Matrix<T> input(Gate gate) const {
-      return {input_terms.data + gate * padded, input_terms.pitch};
-    }
-    Matrix<T> recurrent(int gate) const {
-      return {recurrent_terms.data + gate * padded, recurrent_terms.pitch};
-    }
-
-    template <class At>
-    FUSED_GRU_INLINE auto gate(At at, Gate which) const {
-      return cell::gate(at.load(input(which)), at.load(recurrent(which)));
-    }
-
-    template <class At, class V>
-    FUSED_GRU_INLINE void advance(At at, V update, V candidate) const {
-      const V previous = at.load(state), next = cell::next_state(update, candidate, previous);
-      at.store(next_masked, at.masked(next, mask));
-      at.store(state, next);
-      if (!saved) return;
-      at.store_exact(saved.update(), update);
-      at.store_exact(saved.candidate(), candidate);
-      at.store_exact(saved.previous(), previous);
-    }
-  };
-
-  FUSED_GRU_INLINE Step step_at(const Sweep& sweep, int64_t position, int64_t row) const {
-    return {sweep,
-            position,
-            sweep.alive(position),
-            units_.padded(),
-            projected_.from(row, 0),
-            recurrent_,
-            state_,
-            mask_,
-            own(shared_.masked[~position & 1]),
-            layer_.saved_by(direction_).from(sweep.first_row(position), units_.first)};
+  FUSED_GRU_INLINE ForwardRows<T> rows_at(const Sweep& sweep, int64_t position, int64_t row) const {
+    return {.count = sweep.alive(position),
+            .units = units_.count,
+            .gate_pitch = units_.padded(),
+            .input_terms = projected_.from(row, 0),
+            .recurrent_terms = recurrent_,
+            .candidate_bias = bias_hh_ + kCandidate * units_.padded(),
+            .previous = state_,
+            .mask = mask_,
+            .saved = layer_.saved_by(direction_).from(sweep.first_row(position), units_.first)};
   }
 
-  // N(W_h left) for gates [first, last).
-  FUSED_GRU_INLINE void recur(const Step& now, Matrix<T> left, int first, int last) {
-    Hints hints{now.position % 2 == 1, {}, {}, last - first};
-    if (now.rows >= kTileRows && first == kReset) {
-      hints.saved = now.saved.upcoming(now.rows, units_.count);
-      hints.output = output_rows(now).upcoming(units_.count);
-      hints.saved.for_writing = hints.output.for_writing = true;
+  // Computes N(W_h operand) for gates [first, last).
+  FUSED_GRU_INLINE void recur(const Sweep& sweep, int64_t position, const ForwardRows<T>& rows,
+                              Matrix<T> operand, int first, int last) {
+    Hints hints{.backwards = position % 2 == 1};
+    if (rows.count >= NativeTile::kRows && first == kReset) {
+      hints = step_hints(position, rows.saved, output_rows(sweep, position), units_.count, last);
+      for (Prefetch& memory : hints.memory) memory.for_writing = true;
     }
-    weight_hh_.apply(left, now.rows, first, last, {}, recurrent_, &hints);
+    weight_hh_.apply(operand, rows.count, first, last, {}, recurrent_, &hints);
     // Overwritten, not multiplied by zero, which would let NaN cross into the new sequence.
     layer_.sequences.for_each_reset(
-        now.sweep.step(now.position), direction_, now.sweep.first, now.rows, [&](int64_t i) {
-          std::fill_n(state_[i], now.padded, 0);
-          std::fill_n(now.recurrent(first)[i], (last - first) * now.padded, 0);
+        sweep.step(position), direction_, sweep.first, rows.count, [&](int64_t i) {
+          std::fill_n(state_[i], rows.gate_pitch, 0);
+          std::fill_n(rows.recurrent(first)[i], (last - first) * rows.gate_pitch, 0);
         });
-    for (int gate = first; pass_.layer_norm && gate < last; ++gate) {
-      normalise(now.recurrent(gate), now.rows, units_.count, gain_ + gate * now.padded,
-                now.saved.norm(gate));
+    for (int gate = first; pass_.norm == Norm::layer && gate < last; ++gate) {
+      normalise(rows.recurrent(gate), rows.count, units_.count, gain_ + gate * rows.gate_pitch,
+                rows.saved.norm(gate));
     }
   }
 
-  FUSED_GRU_INLINE Rows output_rows(const Step& now) const {
-    return now.sweep.rows(output_, now.position, output_column());
+  // Replaces the state by next_state(unit), and hands it to the next step and to the output.
+  template <class NextState>
+  FUSED_GRU_INLINE void advance(const Sweep& sweep, int64_t position, const ForwardRows<T>& rows,
+                                const NextState& next_state) {
+    const Matrix<T> state = state_, operand = own(shared_.masked[~position & 1]);
+    for_each_unit(rows, [=](auto& unit) FUSED_GRU_LAMBDA {
+      const auto next = next_state(unit);
+      unit.at.store(operand, unit.masked(next));
+      unit.at.store(state, next);
+    });
+    write_rows(state_, units_.count, output_rows(sweep, position));
+  }
+
+  FUSED_GRU_INLINE Rows output_rows(const Sweep& sweep, int64_t position) const {
+    return sweep.rows(output_, position, output_column());
   }
 
   Matrix<T> own(Matrix<T> all_units) const { return all_units.from(0, units_.first); }
@@ -237,10 +217,10 @@ void run_sweep(Team& team, ForwardSlice<T>* slices, const Job& job, const Sweep&
 
 template <class T>
 void forward_layer(const Forward& pass, const Layer<T>& layer, const Tensor& output) {
-  const Plan plan = layer.plan(false);
+  const Plan plan = layer.plan(false, pass.prepacked);
   Scratch scratch;
   Workers<ForwardSlice<T>> workers(plan);
-  scratch.allocate([&] { workers.carve(scratch, pass, layer, output); });
+  scratch.allocate([&] { workers.carve(scratch, ForwardWork<T>{pass, layer, output}); });
   workers.run(layer.sequences, pass.directions, [&](Team& team, auto* slices, const Job& job) {
     job.for_each_sweep(layer.sequences, plan, job.direction == 1, [&](const Sweep& sweep) {
       run_sweep(team, slices, job, sweep, plan, pass.reset_after);
@@ -251,4 +231,4 @@ void forward_layer(const Forward& pass, const Layer<T>& layer, const Tensor& out
 template void forward_layer(const Forward&, const Layer<float>&, const Tensor&);
 template void forward_layer(const Forward&, const Layer<double>&, const Tensor&);
 
-}  // namespace fused_gru::cpu
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -5,11 +5,10 @@
 #include <cmath>
 #include <vector>
 
-#include "spots.h"
-#include "threads.h"
-#include "weights.h"
+#include "cpu/layer.h"
+#include "cpu/simd/elementwise.h"
 
-namespace fused_gru::cpu {
+namespace fused_gru::cpu::FUSED_GRU_ISA {
 
 // Rows of column sums: [r | z | n] for b_ih, for b_hh and for the gain.
 enum SumRow {
@@ -53,9 +52,10 @@ template <class T>
 class SliceTotals {
  public:
   SliceTotals(Scratch& scratch, const Plan& plan, int64_t inputs, int64_t hidden, Columns<T> units)
-      : inputs_(inputs), hidden_(hidden), units_(units) {
-    if (plan.paired)
-      left_pairs_ = scratch.matrix<T>(pairs_for(plan.block_rows), kGates * units.padded());
+      : gemm_(gemm_for<T>(plan.format)), inputs_(inputs), hidden_(hidden), units_(units) {
+    if (gemm_.converts()) {
+      converted_ = scratch.matrix<T>(gemm_.operands(plan.block_rows), kGates * units.padded());
+    }
   }
 
   void start(const PartTotals<T>& totals) {
@@ -80,7 +80,7 @@ class SliceTotals {
     if (ends_period(++sum_blocks_)) move(own(totals_.older.sums), own(recent().sums));
   }
 
-  // Comes before a block's products.
+  // Call before a block's products. At the end of a period it moves `recent` into `older`.
   void begin_block() {
     adds_ = product_blocks_ > 0 && !ends_period(product_blocks_);
     if (product_blocks_++ == 0 || adds_) return;
@@ -90,23 +90,27 @@ class SliceTotals {
   }
 
   // total += grads^T * operands, for gates [first, last). `grads` has [r | z | n] of all units, and
-  // `operands` is in strips, which this may overwrite.
+  // `operands` is in panels, which this may overwrite.
   void add_product(Matrix<T> total, Matrix<T> grads, int64_t rows, Matrix<T> operands,
                    int64_t columns, int first, int last) const {
     const int64_t padded = vectors_for<T>(hidden_) * kLanes<T>, vectors = vectors_for<T>(columns);
-    for (int64_t i = 0; left_pairs_ && i < vectors; ++i) {
-      const Matrix<T> strip{operands[i], kLanes<T>};
-      pair_rows(strip, rows, kLanes<T>, strip);
+    for (int64_t i = 0; converted_ && i < vectors; ++i) {
+      const Matrix<T> panel{operands[i], kLanes<T>};
+      gemm_.convert_down(panel, rows, kLanes<T>, panel);
     }
     const int together = units_.count == padded ? last - first : 1;
     for (int gate = first; gate < last; gate += together) {
       const int64_t count = together * units_.count;
       const Matrix<T> own = grads.from(0, gate * padded + units_.first);
       const Matrix<T> result = total.from(gate * hidden_ + units_.first, 0);
-      if (left_pairs_) pair_rows(own, rows, count, left_pairs_);
-      multiply<T>({count, left_pairs_ ? pairs_for(rows) : rows, vectors,
-                   transposed(left_pairs_ ? left_pairs_ : own), by_strips(operands),
-                   adds_ ? result : Matrix<T>{}, result, bool(left_pairs_)});
+      if (converted_) gemm_.convert_down(own, rows, count, converted_);
+      gemm_.multiply({.rows = count,
+                      .k = gemm_.operands(rows),
+                      .vectors = vectors,
+                      .a = transposed(converted_ ? converted_ : own),
+                      .b = by_panels(operands),
+                      .start = adds_ ? result : Matrix<T>{},
+                      .result = result});
     }
   }
 
@@ -126,9 +130,10 @@ class SliceTotals {
     }
   }
 
+  const Gemm<T>& gemm_;
   int64_t inputs_, hidden_;
   Columns<T> units_;
-  Matrix<T> left_pairs_;  // absent unless paired
+  Matrix<T> converted_;  // the gradients of the gates, if the format converts them
   PartTotals<T> totals_;
   int64_t sum_blocks_ = 0, product_blocks_ = 0;
   bool adds_ = false;  // whether `recent` holds anything
@@ -204,4 +209,4 @@ class CellGradients {
   std::vector<PartialGradients<T>> parts_;
 };
 
-}  // namespace fused_gru::cpu
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

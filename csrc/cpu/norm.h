@@ -1,28 +1,29 @@
 // Layer norm over the units of one gate, in place, forward and backward.
 #pragma once
 
-#include "activations.h"
-#include "spots.h"
+#include "core/norm.h"
+#include "cpu/simd/activations.h"
+#include "cpu/simd/elementwise.h"
 
-namespace fused_gru::cpu {
+namespace fused_gru::cpu::FUSED_GRU_ISA {
 
 // What the forward pass keeps of each row; absent in inference.
 template <class T>
 struct SavedNorm {
-  Matrix<T> unit;   // (rows, H): zero mean, unit variance
-  Matrix<T> scale;  // (rows, 1): for the way back
+  Matrix<T> normalised;  // (rows, H): zero mean, unit variance
+  Matrix<T> scale;       // (rows, 1): for the way back
 };
 
 namespace detail {
 
-// Calls body(spot) with a spot at the start of each few rows.
+// Calls body(elements) with the first vector of each group of rows.
 template <class T, class Body>
 FUSED_GRU_INLINE void for_each_band(int64_t rows, int64_t columns, const Body& body) {
   int64_t row = 0;
   for (; row + kInterleave <= rows; row += kInterleave) {
-    body(Spot<T, kInterleave, true>{row, 0, columns});
+    body(Elements<T, kInterleave, true>{row, 0, columns});
   }
-  for (; row < rows; ++row) body(Spot<T, 1, true>{row, 0, columns});
+  for (; row < rows; ++row) body(Elements<T, 1, true>{row, 0, columns});
 }
 
 // Register i of the result holds, in every lane, the mean of register i over `columns` values.
@@ -50,13 +51,13 @@ void normalise(Matrix<T> values, int64_t rows, int64_t units, T* gain, SavedNorm
     }
     const V scale = V::from([&](int i) FUSED_GRU_LAMBDA {
       const T variance = Simd<T>::sum(squares.at[i]) / units;
-      if (saved.scale) *saved.scale[at.row + i] = cell::norm_backward_scale(variance);
-      return Simd<T>::broadcast(cell::norm_scale(variance));
+      if (saved.scale) *saved.scale[at.row + i] = norm::backward_scale(variance);
+      return Simd<T>::broadcast(norm::scale(variance));
     });
     for (at.column = 0; at.column < units; at.column += kLanes<T>) {
-      const V unit = (at.load(values) - mean) * scale;
-      if (saved.unit) at.store_exact(saved.unit, unit);
-      at.store(values, unit * at.load({gain, 0}));
+      const V normalised = (at.load(values) - mean) * scale;
+      if (saved.normalised) at.store_exact(saved.normalised, normalised);
+      at.store(values, normalised * at.load({gain, 0}));
     }
   });
 }
@@ -69,21 +70,21 @@ void normalise_backward(Matrix<T> grads, int64_t rows, int64_t units, T* gain, T
     using V = typename decltype(at)::V;
     V sums = 0, products = 0;
     for (at.column = 0; at.column < units; at.column += kLanes<T>) {
-      const V grad = at.load(grads), unit = at.load_exact(saved.unit);
-      const V grad_unit = grad * at.load({gain, 0});
-      at.accumulate(grad_gain, grad * unit);
-      at.store(grads, grad_unit);
-      sums = sums + grad_unit;
-      products = fma(grad_unit, unit, products);
+      const V grad = at.load(grads), normalised = at.load_exact(saved.normalised);
+      const V grad_normalised = grad * at.load({gain, 0});
+      at.accumulate(grad_gain, grad * normalised);
+      at.store(grads, grad_normalised);
+      sums = sums + grad_normalised;
+      products = fma(grad_normalised, normalised, products);
     }
     const V mean = detail::mean_of(sums, units), mean_product = detail::mean_of(products, units);
     const V scale = V::from(
         [&](int i) FUSED_GRU_LAMBDA { return Simd<T>::broadcast(*saved.scale[at.row + i]); });
     for (at.column = 0; at.column < units; at.column += kLanes<T>) {
-      const V unit = at.load_exact(saved.unit);
-      at.store(grads, cell::norm_backward(at.load(grads), unit, mean, mean_product, scale));
+      const V normalised = at.load_exact(saved.normalised);
+      at.store(grads, norm::backward(at.load(grads), normalised, mean, mean_product, scale));
     }
   });
 }
 
-}  // namespace fused_gru::cpu
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

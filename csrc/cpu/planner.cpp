@@ -1,25 +1,20 @@
-#include "planner.h"
-
-#include <unistd.h>
+#include "cpu/planner.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <mutex>
 
-#include "host.h"
-#include "matrix.h"
-#include "pairs.h"
-
 namespace fused_gru::cpu {
 namespace {
 
-// Costs in cycles, fitted to the times of every plan on random shapes. Those of crossing between
-// cores suit a server whose cores share no cache, since using too many threads is the worse
-// mistake.
+// Costs in cycles, fitted to the times of every plan on random shapes. The costs of traffic between
+// cores are those of a server whose cores share no cache, because using too many threads loses more
+// than using too few.
+
 // A launch wakes all of the host's threads, with or without work, and waits for the last.
 constexpr double kLaunch = 26000, kLaunchPerThread = 500;
-constexpr double kMeeting = 1800, kMeetingPerMember = 100;  // at the end of a team's phase
+constexpr double kBarrier = 1800, kBarrierPerMember = 100;  // at the end of a team's phase
 constexpr double kStep = 200;
 constexpr double kGatesPerVector = 30, kCopyPerVector = 4;
 constexpr double kPackPerVector = 3, kReadPerVector = 1;
@@ -41,10 +36,18 @@ int most_slices(const Problem& problem, const Machine& machine) {
   return problem.layer_norm ? 1 : vectors(problem.hidden, problem, machine);
 }
 
-// Layer norm amplifies the rounding of factors, and so do a few units, whose gates take most of the
-// time anyway.
-bool suits_pairs(const Problem& problem) {
+// Layer norm amplifies the rounding of operands beyond the accuracy rule. So does a layer of few
+// units, which spends most of its time on the gates anyway.
+bool suits_bfloat16(const Problem& problem) {
   return problem.bfloat16_products && !problem.layer_norm && problem.hidden >= 32;
+}
+
+// Weights that the caller has packed decide the format themselves.
+Plan with_format(const Problem& problem, Plan plan, bool bfloat16) {
+  plan.prepacked |= problem.prepacked.has_value();
+  plan.format = problem.prepacked.value_or(bfloat16 && plan.prepacked ? GemmFormat::bfloat16
+                                                                      : GemmFormat::native);
+  return plan;
 }
 
 // Fills in the blocking of a plan that says how to spread the work.
@@ -65,23 +68,22 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t wanted = plan.pipelined ? std::clamp<int64_t>(rows / 10, 12, 192) / 12 * 12
                          : distant      ? 128
                                         : std::max<int64_t>(in_l1, problem.backward ? 128 : 48);
-  // Pairs halve the depth of a weight's gradient, which is a block's rows.
-  const bool pairs = machine.fast_pairs && suits_pairs(problem);
-  const int64_t longer = pairs && problem.backward && !plan.pipelined ? 2 : 1;
+  // A block's rows are the K of the weights' gradients, and bfloat16 halves it.
+  const bool bfloat16 = machine.fast_bfloat16 && suits_bfloat16(problem);
+  const int64_t longer = bfloat16 && problem.backward && !plan.pipelined ? 2 : 1;
   plan.block_rows = std::max(std::min(longer * wanted, rows), plan.sequences);
-  // Packing costs as much as a few rows, and more if the copy leaves the cache. Pairs need it.
+  // Packing costs as much as a few rows, and more if the copy leaves the cache. bfloat16 needs it.
   const int64_t in_floats = distant && problem.steps == 1 ? 64 : 24;
-  plan.packed = rows > (pairs ? 11 : in_floats) ||
-                (!problem.usable_in_place && (problem.backward || problem.steps > 2));
-  plan.paired = pairs && plan.packed;
-  return plan;
+  plan.prepacked = rows > (bfloat16 ? 11 : in_floats) ||
+                   (!problem.usable_in_place && (problem.backward || problem.steps > 2));
+  return with_format(problem, plan, bfloat16);
 }
 
 double launch_cycles(const Machine& machine, int workers) {
   return kLaunch + kLaunchPerThread * (machine.threads + workers);
 }
 
-double meeting_cycles(int members) { return kMeeting + kMeetingPerMember * members; }
+double barrier_cycles(int members) { return kBarrier + kBarrierPerMember * members; }
 
 // Rows times some vectors of weights, which are read `trips` times, at two FMAs in a cycle.
 double product_cycles(const Machine& machine, double rows, double weights, double trips) {
@@ -102,7 +104,8 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   // Vectors of weights that a worker multiplies each row by.
   const double recurrent = 3 * units * problem.hidden, projection = 3 * units * problem.inputs;
   const auto product = [&](double weights, double trips) {
-    return product_cycles(machine, rows, plan.paired ? weights / 2 : weights, trips);
+    return product_cycles(machine, rows,
+                          plan.format == GemmFormat::bfloat16 ? weights / 2 : weights, trips);
   };
   const double stepping =
       product(recurrent, steps) + rows * units * kGatesPerVector + steps * kStep;
@@ -121,30 +124,19 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   const double exchange = rows * machine.vector_bytes / kFromOtherCore;
   double time = stepping + bulk;
   if (plan.pipelined) {
-    time = std::max(stepping, bulk) + std::min(stepping, bulk) / blocks + (blocks + 1) * kMeeting +
+    time = std::max(stepping, bulk) + std::min(stepping, bulk) / blocks + (blocks + 1) * kBarrier +
            exchange * (problem.backward ? 6 : 3) * units;
   } else if (plan.slices > 1) {
-    const double meetings = steps * (problem.reset_after ? 1 : 2) + blocks * (1 + problem.backward);
-    time += meetings * meeting_cycles(plan.slices) +
+    const double barriers = steps * (problem.reset_after ? 1 : 2) + blocks * (1 + problem.backward);
+    time += barriers * barrier_cycles(plan.slices) +
             exchange * (problem.backward ? 6 : 1) * (all_units - units);
   }
-  time += (recurrent + projection) * (plan.packed ? kPackPerVector : kReadPerVector);
+  time += (recurrent + projection) * (plan.prepacked ? kPackPerVector : kReadPerVector);
   if (problem.backward && plan.parts > 1) time += (recurrent + projection) * kSumPerVector;
   if (!plan.split_directions) time *= problem.directions;
   return plan.workers() == 1
              ? time
              : time + (1 + problem.backward) * launch_cycles(machine, plan.workers());
-}
-
-Machine this_machine() {
-  static const int64_t l2_bytes = [] {
-    int64_t bytes = 0;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-    return bytes > 0 ? bytes : 1 << 20;
-  }();
-  return {host::thread_count(), kVectorBytes, kTileRows, l2_bytes, Pairs::are_fast()};
 }
 
 std::atomic<bool> is_forced{false};
@@ -187,12 +179,12 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
 
 Plan plan_for(const Stream& stream, const Machine& machine) {
   const int64_t all_units = vectors(stream.hidden, stream, machine);
-  const int64_t depth = stream.inputs + (2 * stream.layers - 1) * stream.hidden;
+  const int64_t k = stream.inputs + (2 * stream.layers - 1) * stream.hidden;
   const auto cycles = [&](int slices) {
-    const double weights = 3 * ceil_div(all_units, slices) * depth;
+    const double weights = 3 * ceil_div(all_units, slices) * k;
     const double time = product_cycles(machine, stream.batch, weights, 1);
     if (slices == 1) return time;
-    return time + launch_cycles(machine, slices) + stream.layers * meeting_cycles(slices);
+    return time + launch_cycles(machine, slices) + stream.layers * barrier_cycles(slices);
   };
   int best = 1;
   for (int slices = std::min<int64_t>(machine.threads, all_units); slices > 1; slices /= 2) {
@@ -201,19 +193,17 @@ Plan plan_for(const Stream& stream, const Machine& machine) {
   return {false, 1, best, stream.batch, stream.batch};
 }
 
-std::optional<Plan> plan_stream_here(const Stream& stream) {
-  const Machine machine = this_machine();
+std::optional<Plan> choose_plan(const Stream& stream, const Machine& machine) {
   Plan plan = plan_for(stream, machine);
   if (!is_forced) return plan;
   const std::lock_guard lock(forced_mutex);
-  if (forced.packed || forced.pipelined || forced.parts > 1) return {};
+  if (forced.prepacked || forced.pipelined || forced.parts > 1) return {};
   const int64_t units = vectors(stream.hidden, stream, machine);
   plan.slices = std::clamp<int64_t>(forced.slices, 1, std::min<int64_t>(units, 256));
   return plan;
 }
 
-Plan plan_here(const Problem& problem) {
-  const Machine machine = this_machine();
+Plan choose_plan(const Problem& problem, const Machine& machine) {
   if (!is_forced) return plan_for(problem, machine);
   const std::lock_guard lock(forced_mutex);
   Plan plan = forced;
@@ -227,8 +217,7 @@ Plan plan_here(const Problem& problem) {
     plan.sequences = std::clamp<int64_t>(plan.sequences, 1, std::max<int64_t>(problem.batch, 1));
     plan.block_rows = std::max(std::min(plan.block_rows, problem.rows), plan.sequences);
   }
-  plan.paired = plan.packed && suits_pairs(problem) && Pairs::are_supported();
-  return plan;
+  return with_format(problem, plan, machine.has_bfloat16 && suits_bfloat16(problem));
 }
 
 void force_plan(const Plan* plan) {
@@ -247,7 +236,8 @@ std::string Plan::describe() const {
   add(slices, " slices of the units");
   add(pipelined ? 2 : 1, " stages of a pipeline");
   return (spread.empty() ? "1 thread" : spread) + ", blocks of " + std::to_string(block_rows) +
-         " rows, weights " + (packed ? "packed" : "in place") + (paired ? " in bfloat16" : "");
+         " rows, weights " + (prepacked ? "prepacked" : "in place") +
+         (format == GemmFormat::bfloat16 ? " in bfloat16" : "");
 }
 
 }  // namespace fused_gru::cpu

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "core/instruction_sets.h"
+
 namespace fused_gru::cpu {
 
 struct Problem {
@@ -13,8 +15,9 @@ struct Problem {
   int64_t inputs, hidden, directions;
   bool reset_after, layer_norm, backward;
   int64_t value_bytes;
-  bool usable_in_place = true;     // whether a product can read W_hh with no conversion
-  bool bfloat16_products = false;  // whether factors may be rounded to bfloat16
+  bool usable_in_place = true;               // whether a product can read W_hh with no conversion
+  bool bfloat16_products = false;            // whether operands may be rounded to bfloat16
+  std::optional<GemmFormat> prepacked = {};  // if the caller has packed the weights already
 };
 
 // One step of a few sequences through all layers.
@@ -26,21 +29,23 @@ struct Stream {
 struct Machine {
   int threads;
   int64_t vector_bytes, tile_rows, l2_bytes;
-  bool fast_pairs = false;  // whether products in bfloat16 are twice as fast: see pairs.h
+  bool has_bfloat16 = false;   // whether it can multiply in bfloat16
+  bool fast_bfloat16 = false;  // whether that is twice as fast as float32
 };
 
-// Each part of the batch, in one direction or both, goes to a team. Teams never meet. The members
-// of a team each take a slice of the hidden units, and meet at every step; or they form a pipeline,
-// where one takes the steps and the other the products of whole blocks, and meet at every block.
+// Each part of the batch, in one direction or both, goes to a team, and teams never wait for each
+// other. The members of a team each take a slice of the hidden units, with a barrier at every step.
+// Or they form a pipeline, where one takes the steps and the other the products of whole blocks,
+// with a barrier at every block.
 struct Plan {
   bool split_directions;
   int parts;
   int slices;
   int64_t sequences = 0;   // the most that a team takes through the steps together
   int64_t block_rows = 0;  // the most rows in a block of steps; at least `sequences`
-  bool packed = false;     // whether weights are copied into strips, or read as they lie
+  bool prepacked = false;  // whether weights are multiplied from panels, or in place
   bool pipelined = false;  // only with one slice
-  bool paired = false;     // whether products are in bfloat16; only with packed weights
+  GemmFormat format = GemmFormat::native;  // any other needs prepacked weights
 
   int team_size() const { return pipelined ? 2 : slices; }
   int64_t buffer_rows() const { return pipelined ? 2 * block_rows : block_rows; }
@@ -53,14 +58,14 @@ struct Plan {
 Plan plan_for(const Problem& problem, const Machine& machine);
 Plan plan_for(const Stream& stream, const Machine& machine);
 
-// The plan for this machine and the host's thread count, unless one is forced.
-Plan plan_here(const Problem& problem);
+// The same, unless a plan is forced.
+Plan choose_plan(const Problem& problem, const Machine& machine);
 // Absent if the forced plan is not of a stream's kind.
-std::optional<Plan> plan_stream_here(const Stream& stream);
+std::optional<Plan> choose_plan(const Stream& stream, const Machine& machine);
 
 // For tests and tuning: makes every later call, on any thread, take the valid plan nearest to this
-// one: with the planner's own blocking if `sequences` is 0, and paired wherever it can be. Null
-// gives the choice back to the planner.
+// one: with the planner's own blocking if `sequences` is 0, and in bfloat16 wherever it can be.
+// Null gives the choice back to the planner.
 void force_plan(const Plan* plan);
 
 }  // namespace fused_gru::cpu

@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <numeric>
-#include <stdexcept>
 #include <vector>
 
-#include "arguments.h"
-#include "rows.h"
+#include "core/stack.h"
+#include "cpu/simd/rows.h"
 
-namespace fused_gru::cpu {
+namespace fused_gru::cpu::FUSED_GRU_ISA {
 
 class Sequences {
  public:
@@ -106,9 +105,6 @@ class Sequences {
     std::vector<int64_t> lengths(batch_);
     for (int64_t i = 0; i < batch_; ++i) {
       std::memcpy(&lengths[i], tensor.at(0, 0, i), sizeof(int64_t));
-      if (lengths[i] < 0 || lengths[i] > steps_) {
-        throw std::invalid_argument("lengths must lie between 0 and the number of steps");
-      }
     }
     order_.resize(batch_);
     std::iota(order_.begin(), order_.end(), 0);
@@ -175,4 +171,4 @@ struct Sweep {
   }
 };
 
-}  // namespace fused_gru::cpu
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -2,7 +2,7 @@
 # language must be enabled above every directory that uses it.
 set(cuda_dir ${CMAKE_CURRENT_LIST_DIR})
 set(cuda_sources grid.cu block.cu step_forward.cu step_backward.cu support.cu backend.cpp
-                 controls.cpp planner.cpp workspace.cpp)
+                 ../python/cuda_bindings.cpp planner.cpp workspace.cpp)
 list(TRANSFORM cuda_sources PREPEND ${cuda_dir}/)
 
 include(${cuda_dir}/toolkit.cmake)
@@ -36,6 +36,6 @@ target_compile_options(cuda_runtime PUBLIC "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_fl
 # Keeps this copy of the runtime and torch's from resolving to one another.
 target_link_options(cuda_runtime INTERFACE LINKER:--exclude-libs,ALL)
 
-add_backend(_cuda ${cuda_sources} ${cuda_dir}/device/module.cpp)
-target_link_libraries(_cuda PRIVATE cuda_runtime)
+add_extension(_cuda ${cuda_sources} ${cuda_dir}/../python/cuda_module.cpp)
+target_link_libraries(_cuda PRIVATE core cuda_runtime)
 install(TARGETS _cuda DESTINATION fused_gru)

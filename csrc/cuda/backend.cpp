@@ -5,14 +5,16 @@
 
 #include "layer.h"
 
-namespace fused_gru {
-namespace cuda {
+namespace fused_gru::cuda {
 namespace {
 
 // cuBLAS counts rows in 32 bits, and so do the kernels. Offsets have 64.
 constexpr int64_t kMaxRows = 2'000'000'000;
 
 Queue queue_for(const Stack& stack) {
+  if (stack.coupled_gates || stack.norm == Norm::batch) {
+    throw std::invalid_argument("the kernels lack coupled gates and batch norm");
+  }
   if (stack.rows > kMaxRows) throw std::invalid_argument("the input has too many rows for cuBLAS");
   Limits limits = runtime::limits(stack.device);
   if (settings.processors > 0) limits.processors = std::min(limits.processors, settings.processors);
@@ -24,13 +26,12 @@ Problem problem_of(const Stack& stack, const Limits& limits, bool backward) {
           static_cast<int>(stack.batch),
           static_cast<int>(stack.hidden),
           static_cast<int>(stack.directions),
-          precision_for(stack.input.dtype, stack.layer_norm, settings.allow_tf32, limits),
-          stack.reset_after && !stack.layer_norm,
+          precision_for(stack.input.dtype, stack.norm != Norm::none, settings.allow_tf32, limits),
+          stack.reset_after && stack.norm == Norm::none,
           backward};
 }
 
-// What the layers of a pass share. The saved tensor holds, for each layer, its cells' rows and
-// then, but for the last, its output in the operands' dtype.
+// What the layers of a pass share.
 template <class T>
 class Layers {
  public:
@@ -52,7 +53,6 @@ class Layers {
 
   Workspace workspace() const { return {queue_, problem_.precision}; }
   int64_t width() const { return stack_.directions * stack_.hidden; }
-  int64_t inputs(int64_t index) const { return index == 0 ? stack_.inputs : width(); }
 
   Extent sequence(int64_t columns) const {
     if (stack_.packed()) return {1, stack_.rows, columns};
@@ -72,20 +72,22 @@ class Layers {
 
   Layer<T> at(int64_t index) const {
     const Weights* weights = &stack_.weights[index * stack_.directions];
+    const SavedLayout layout = stack_.saved_layout();
     return {sequences_,
             problem_.hidden,
             problem_.directions,
             static_cast<int>(stack_.rows),
             stack_.reset_after,
-            stack_.layer_norm,
+            stack_.norm == Norm::layer,
             {weights[0], weights[stack_.directions - 1]},
             slabs(stack_.masks, index),
-            saved_ ? saved_ + index * per_layer() : nullptr,
-            static_cast<int>(saved_per_cell(stack_.hidden, stack_.layer_norm))};
+            saved_ ? saved_ + layout.cell_offset(index, 0) : nullptr,
+            static_cast<int>(layout.row_width())};
   }
 
+  // In the operands' dtype, which may be narrower than the room that it has.
   Tensor saved_output(int64_t index) const {
-    T* data = saved_ + (index + 1) * per_layer() - stack_.rows * width();
+    T* data = saved_ + stack_.saved_layout().output_offset(index);
     return sequence(width()).on({data, shared_.operand_dtype(), width()});
   }
 
@@ -110,11 +112,6 @@ class Layers {
   }
 
  private:
-  int64_t per_layer() const {
-    const int64_t cell = saved_per_cell(stack_.hidden, stack_.layer_norm);
-    return stack_.rows * (stack_.directions * cell + width());
-  }
-
   const Stack& stack_;
   const Queue queue_;
   const Problem problem_;
@@ -127,7 +124,7 @@ class Layers {
 };
 
 template <class T>
-void forward(const Forward& pass) {
+void forward_as(const Forward& pass) {
   if (pass.rows == 0) return;
   Layers<T> layers(pass, pass.saved, false);
   const int64_t gates = 3 * pass.hidden;
@@ -143,7 +140,7 @@ void forward(const Forward& pass) {
       layer.saved = workspace.allocate<T>(pass.directions * pass.rows * gates);
       layer.saved_width = gates;
     }
-    const int64_t inputs = layers.inputs(i);
+    const int64_t inputs = pass.inputs_of(i);
     const Matrix source = workspace.operand(input, layers.sequence(inputs));
     const Matrix terms{layer.saved, workspace.sum_dtype(), layer.saved_width};
     for (int direction = 0; direction < pass.directions; ++direction) {
@@ -195,7 +192,7 @@ void multiply_factors(Workspace& workspace, const BackwardLayer<T>& layer, const
 }
 
 template <class T>
-void backward(const Backward& pass) {
+void backward_as(const Backward& pass) {
   Layers<T> layers(pass, pass.saved, true);
   const int64_t hidden = pass.hidden, lowest = pass.lowest_layer();
   Tensor grad_output = pass.grad_output;
@@ -204,7 +201,7 @@ void backward(const Backward& pass) {
     const Weights* grads = &pass.grad_weights[i * pass.directions];
     if (pass.rows == 0) {
       for (const Weights* own = grads; own != grads + pass.directions; ++own) {
-        workspace.copy({}, own->weight_ih, {1, 3 * hidden, layers.inputs(i)});
+        workspace.copy({}, own->weight_ih, {1, 3 * hidden, pass.inputs_of(i)});
         workspace.copy({}, own->weight_hh, {1, 3 * hidden, hidden});
         for (const Tensor& vector : {own->bias_ih, own->bias_hh, own->gain_hh}) {
           workspace.copy({}, vector, {1, 1, 3 * hidden});
@@ -214,7 +211,7 @@ void backward(const Backward& pass) {
     }
     const int64_t factors =
         (1 + (pass.reset_after ? kOperandFactor : kResetOperandFactor)) * hidden;
-    const int totals = (kGainTotals + 3 * pass.layer_norm) * hidden;
+    const int totals = (kGainTotals + 3 * (pass.norm != Norm::none)) * hidden;
     const BackwardLayer<T> layer{
         layers.at(i),
         layers.by_origin(grad_output),
@@ -227,7 +224,7 @@ void backward(const Backward& pass) {
     add_totals(workspace.queue, layer, grads);
     const Tensor grad_input =
         i == lowest ? pass.grad_input : layers.between(i, workspace.sum_dtype());
-    multiply_factors(workspace, layer, layers.sequence(layers.inputs(i)),
+    multiply_factors(workspace, layer, layers.sequence(pass.inputs_of(i)),
                      i == 0 ? pass.input : layers.saved_output(i - 1),
                      i == 0 ? pass.lengths : Tensor{}, grad_input, grads);
     grad_output = grad_input;
@@ -236,19 +233,15 @@ void backward(const Backward& pass) {
 
 bool is_double(const Stack& stack) { return stack.compute_dtype() == Dtype::float64; }
 
-}  // namespace
-}  // namespace cuda
-
-void backend::forward(const Forward& pass) {
-  cuda::is_double(pass) ? cuda::forward<double>(pass) : cuda::forward<float>(pass);
+void forward(const Forward& pass) {
+  is_double(pass) ? forward_as<double>(pass) : forward_as<float>(pass);
 }
 
-void backend::backward(const Backward& pass) {
-  cuda::is_double(pass) ? cuda::backward<double>(pass) : cuda::backward<float>(pass);
+void backward(const Backward& pass) {
+  is_double(pass) ? backward_as<double>(pass) : backward_as<float>(pass);
 }
 
-std::string backend::explain(const Stack& stack, bool training) {
-  using namespace cuda;
+std::string explain(const Stack& stack, bool training) {
   const Limits limits = queue_for(stack).limits;
   const auto describe = [&](bool backward) {
     const Problem problem = problem_of(stack, limits, backward);
@@ -260,4 +253,11 @@ std::string backend::explain(const Stack& stack, bool training) {
          (training ? "; backward: " + describe(true) : "");
 }
 
-}  // namespace fused_gru
+}  // namespace
+
+const Backend& backend() {
+  static const Backend kernels{runtime::kDeviceType, forward, backward, explain};
+  return kernels;
+}
+
+}  // namespace fused_gru::cuda

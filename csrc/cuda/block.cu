@@ -78,7 +78,7 @@ union ForwardMemory {
   struct {
     float operand[2][kWidth];
     float inputs[2][kBurst][3][kWidth];
-    float gates[kBurst][5][kWidth];
+    float gates[kBurst][kSlots][kWidth];
   } loop;
 };
 
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
       const float inputs[] = {terms[0][clamped], terms[1][clamped], terms[2][clamped]};
       float products[3];
       weights.multiply(shared.operand[i % 2], products);
-      const Gates<float> gates = gates_of(inputs, products, biases, previous);
+      const Activations<float> gates = activations_of(inputs, products, biases, previous);
       state = gates.next_state();
       if (own) gates.write(&shared.gates[i][0][unit], kWidth);
     }
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
     if (!sweep.real) continue;
     const Turns turns = sweep.turns(begin);
     const auto gates = [&](int turn) {
-      return Gates<float>::read(&shared.gates[turns.index(turn)][0][unit], kWidth);
+      return Activations<float>::read(&shared.gates[turns.index(turn)][0][unit], kWidth);
     };
     with_elements<float>(layer.output, [&](auto* data) {
       data += offset_of(layer.output, 0, track.sequence, track.direction * hidden + unit);
@@ -157,7 +157,7 @@ union BackwardMemory {
   typename RegisterWeights<kWidth, true>::Staging staging;
   struct {
     float grads[kBurst][4][kWidth];  // of the recurrent products, and then of n's sum
-    float gates[2][kBurst][5][kWidth];
+    float gates[2][kBurst][kSlots][kWidth];
     float incoming[kBurst][kWidth];
   } loop;
 };
@@ -182,7 +182,8 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
       const float* saved = track.saved(layer, origin) + unit;
       auto& target = shared.gates[begin / kBurst % 2][turns.place(turn)];
 #pragma unroll
-      for (int part = 0; part < 5; ++part) start_copy(&target[part][unit], saved + part * hidden);
+      for (int part = 0; part < kSlots; ++part)
+        start_copy(&target[part][unit], saved + part * hidden);
     });
     if (!layer.grad_output.data) return;
     turns.each([&](int turn, int origin) {
@@ -208,7 +209,7 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
     fetch(begin + kBurst);
     const auto& saved = shared.gates[begin / kBurst % 2];
     const int count = sweep.steps_in(begin);
-    Gates<float> gates = Gates<float>::read(&saved[0][0][clamped], kWidth);
+    Activations<float> gates = Activations<float>::read(&saved[0][0][clamped], kWidth);
     float from_output = shared.incoming[0][unit];
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
@@ -223,7 +224,7 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
       const int next = i + 1 < count ? i + 1 : i;
       from_output = shared.incoming[next][unit];
       sync_block();  // the gradients are complete
-      gates = Gates<float>::read(&saved[next][0][clamped], kWidth);
+      gates = Activations<float>::read(&saved[next][0][clamped], kWidth);
       const float product = weights.multiply_transposed(shared.grads[i]);
       carry = carried_back(starts >> i & 1, carry, mask, product);
     }

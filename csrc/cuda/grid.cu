@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kGridThreads, 1)
     Biases<float> biases;
     float mask, state, inputs[3];
     bool next_starts;
-    Gates<float> gates;
+    Activations<float> gates;
   } all[kMaxTiles] = {};
   for_each_tile(tiles, [&](int tile) {
     auto& own = all[tile];
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kGridThreads, 1)
       if (!own.place.alive(step)) return;
       float products[3];
       tiles.collect(tile, products);
-      own.gates = gates_of(own.inputs, products, own.biases, own.state);
+      own.gates = activations_of(own.inputs, products, own.biases, own.state);
       own.state = own.next_starts ? 0 : own.gates.next_state();
     });
   }
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kGridThreads, 1)
   struct {
     Place place;
     float mask, carry;
-    Gates<float> gates;
+    Activations<float> gates;
     uint32_t incoming;
     bool starts;
     Gradients<float> totals;
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kGridThreads, 1)
       auto& own = all[tile];
       if (!own.place.alive(step_at(position, steps, descending))) return;
       const auto& [track, unit] = own.place;
-      own.gates = Gates<float>::read(track.saved(layer, origin) + unit, layer.hidden);
+      own.gates = Activations<float>::read(track.saved(layer, origin) + unit, layer.hidden);
       own.incoming =
           load_bits(layer.grad_output, origin, track.sequence, direction * layer.hidden + unit);
     });
@@ -187,7 +187,8 @@ __global__ void __launch_bounds__(kGridThreads, 1)
       // Factors in TF32 are left for cuBLAS to round.
       using Factor = std::conditional_t<sizeof(Element) == 2, Element, float>;
       put_factors(static_cast<Factor*>(layer.factors.data), layer, own.place.track, origin,
-                  own.place.unit, grads[tile], alive ? own.gates.previous * own.mask : 0);
+                  own.place.unit, grads[tile],
+                  alive ? own.gates.slots[kSavedPrevious] * own.mask : 0);
       own.totals = own.totals + grads[tile];
       own.starts = own.place.track.starts(sequences, step);
     });

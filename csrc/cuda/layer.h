@@ -16,10 +16,6 @@ struct Sequences {
   Tensor resets;          // (T, B), optional
 };
 
-// Columns of a saved row, in units of H. Gates r, z, n come first, in place of their input terms.
-constexpr int kSavedRecurrent = 3, kSavedPrevious = 4;
-constexpr int kSavedUnits = 5, kSavedScales = 8;  // layer norm
-
 template <class T>
 struct Layer {
   Sequences sequences;
@@ -28,7 +24,9 @@ struct Layer {
   bool reset_after, layer_norm;
   Weights weights[2];
   Tensor masks;  // (D, B, H), optional
-  T* saved;      // (D, rows, saved_width)
+  // (D, rows, saved_width): see core/saved.h. Until a step has run, the slots of its gates hold
+  // their input terms.
+  T* saved;
   int saved_width;
 };
 

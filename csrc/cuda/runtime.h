@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "arguments.h"
-#include "host.h"
+#include "core/host.h"
+#include "core/stack.h"
 
 namespace fused_gru::cuda {
 
@@ -40,8 +40,14 @@ struct BlasLibrary {
               int algorithm);
 };
 
+// The CUDA kernels, for a host to bind.
+const Backend& backend();
+
 // Failures throw std::runtime_error.
 namespace runtime {
+
+// What a tensor must be on: a simulated GPU takes CPU tensors.
+extern const DeviceType kDeviceType;
 
 // Gives this thread the device's context, which a new thread lacks until it has used CUDA.
 void attach(int device_index);

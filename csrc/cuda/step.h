@@ -8,7 +8,7 @@
 
 namespace fused_gru::cuda {
 
-// With the reset before, a step has two phases: r and z, and then n.
+// With the reset before, a step has two phases: r, and then z and n.
 enum class Phase { whole, gates, candidate, boundary };
 
 constexpr int kStepThreads = 256;

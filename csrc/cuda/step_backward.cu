@@ -49,7 +49,7 @@ struct Rows {
           if (gate < first || gate >= end) continue;
           const int column = gate * hidden + unit;
           body(gate, column, terms[column] * load<T>(gain, 0, 0, column),
-               saved[kSavedUnits * hidden + column]);
+               saved[kSavedNormalised * hidden + column]);
         }
       });
     };
@@ -63,7 +63,7 @@ struct Rows {
     for_each_term([&](int gate, int column, T grad, T standard) {
       const T scale = saved[kSavedScales * hidden + gate];
       put_factor(kRecurrentFactors * hidden + column,
-                 cell::norm_backward(grad, standard, means[gate], means[3 + gate], scale));
+                 norm::backward(grad, standard, means[gate], means[3 + gate], scale));
     });
   }
 };
@@ -113,28 +113,20 @@ __global__ void __launch_bounds__(kStepThreads)
   }
 
   for_each_unit(hidden, [&](int unit) {
-    const Gates<T> gates = Gates<T>::read(rows.saved + unit, hidden);
-    const T mask = track.mask(layer, unit), operand = gates.previous * mask;
-    if (pass.phase == Phase::gates) {
-      const auto grads = cell::reset_backward(products[unit], gates.reset, operand);
-      carry[unit] += mask * grads.operand;
-      return rows.record(0, unit, grads.reset, grads.reset);
-    }
+    const Activations<T> gates = Activations<T>::read(rows.saved + unit, hidden);
+    const auto record = [&](Gate gate, T of_input, T of_recurrent) {
+      rows.record(gate, unit, of_input, of_recurrent);
+    };
+    const BackwardUnit<T, decltype(record)> own{gates, track.mask(layer, unit), record};
+    if (pass.phase == Phase::gates) return step::backward_reset(own, products[unit], carry[unit]);
     T grad = carry[unit] + load<T>(layer.grad_output, origin, sequence, direction * hidden + unit);
     if (pass.phase == Phase::whole) {
-      const Gradients<T> grads = gradients_of(gates, grad);
-      rows.record(0, unit, grads.reset, grads.reset);
-      rows.record(1, unit, grads.update, grads.update);
-      rows.record(2, unit, grads.candidate, grads.recurrent);
+      step::backward(own, grad);
     } else {
-      const auto grads =
-          cell::next_state_backward(grad, gates.update, gates.candidate, gates.previous);
-      grad = grads.previous;
-      rows.record(1, unit, grads.update, grads.update);
-      rows.record(2, unit, grads.candidate, grads.candidate);
-      rows.put_factor(kResetOperandFactor * hidden + unit, gates.reset * operand);
+      step::backward_candidate(own, grad);
+      rows.put_factor(kResetOperandFactor * hidden + unit, own.saved(kSavedRecurrent));
     }
-    rows.put_factor(kOperandFactor * hidden + unit, operand);
+    rows.put_factor(kOperandFactor * hidden + unit, own.masked(own.saved(kSavedPrevious)));
     carry[unit] = grad;
   });
   if (layer.layer_norm) {

@@ -34,12 +34,12 @@ FUSED_GRU_DEVICE void normalise(const ForwardLayer<T>& layer, const Track& track
   });
   to_means(variances, hidden);
   for_each_product([&](int gate, int column) {
-    const T standard = (products[column] - means[gate]) * cell::norm_scale(variances[gate]);
+    const T standard = (products[column] - means[gate]) * norm::scale(variances[gate]);
     products[column] = standard * load<T>(layer.weights[track.direction].gain_hh, 0, 0, column);
     if (!layer.training) return;
-    saved[kSavedUnits * hidden + column] = standard;
+    saved[kSavedNormalised * hidden + column] = standard;
     if (column == gate * hidden) {
-      saved[kSavedScales * hidden + gate] = cell::norm_backward_scale(variances[gate]);
+      saved[kSavedScales * hidden + gate] = norm::backward_scale(variances[gate]);
     }
   });
 }
@@ -85,27 +85,23 @@ __global__ void __launch_bounds__(kStepThreads)
     const T previous = starts  ? T(0)
                        : first ? load<T>(layer.h0, direction, sequence, unit)
                                : state[unit];
-    const int update = hidden + unit, candidate = 2 * hidden + unit;
-    const T inputs[] = {saved[unit], saved[update], saved[candidate]};
+    const T inputs[] = {saved[unit], saved[hidden + unit], saved[2 * hidden + unit]};
+    const T terms[] = {products[unit], products[hidden + unit], products[2 * hidden + unit]};
+    const ForwardUnit<T> own{inputs,
+                             terms,
+                             biases,
+                             previous,
+                             track.mask(layer, unit),
+                             layer.training ? saved + unit : nullptr,
+                             hidden};
     if (pass.phase == Phase::gates) {
-      const T reset = cell::gate(inputs[0] + biases.reset, products[unit]);
-      saved[unit] = reset;
-      saved[update] = cell::gate(inputs[1] + biases.update, products[update]);
-      return publish(unit, reset * previous);
+      return store(pass.operand, direction, sequence, unit, step::forward_reset(own));
     }
-    Gates<T> gates{};
-    if (pass.phase == Phase::whole) {
-      const T terms[] = {products[unit], products[update], products[candidate]};
-      gates = gates_of(inputs, terms, biases, previous);
-    } else {
-      const T recurrent = products[candidate] + biases.recurrent;
-      const T value = cell::candidate_reset_before(inputs[2] + biases.input, recurrent);
-      gates = {inputs[0], inputs[1], value, recurrent, previous};
-    }
-    store_step(layer, track, origin, unit, gates);
-    if (last) return store(layer.h_n, direction, sequence, unit, gates.next_state());
-    state[unit] = gates.next_state();
-    publish(unit, next_starts ? T(0) : gates.next_state());
+    const T next = pass.phase == Phase::whole ? step::forward(own) : step::forward_candidate(own);
+    store_output(layer, track, origin, unit, next);
+    if (last) return store(layer.h_n, direction, sequence, unit, next);
+    state[unit] = next;
+    publish(unit, next_starts ? T(0) : next);
   });
 }
 

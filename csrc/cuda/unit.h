@@ -1,12 +1,13 @@
-// One thread's work on one hidden unit at one step: cell.h's equations, and where their values go.
+// One thread's work on one hidden unit at one step: the equations of core/step.h, and where their
+// values go.
 #pragma once
 
 #include <cmath>
 
 #include "access.h"
-#include "cell.h"
+#include "core/norm.h"
 
-namespace fused_gru::cell {
+namespace fused_gru::step {
 
 template <>
 struct Math<float> {
@@ -24,14 +25,14 @@ struct Math<double> {
   static FUSED_GRU_DEVICE double sqrt(double value) { return ::sqrt(value); }
 };
 
-}  // namespace fused_gru::cell
+}  // namespace fused_gru::step
 
 namespace fused_gru::cuda {
 
-// Those of r and z are each the sum of two.
 template <class T>
 struct Biases {
-  T reset, update, input, recurrent;
+  T input[kGates];  // those of r and z include b_hh
+  T recurrent;      // b_hn
 };
 
 template <class T>
@@ -40,42 +41,66 @@ FUSED_GRU_DEVICE Biases<T> biases_of(const Layer<T>& layer, int direction, int u
   const auto bias = [&](const Tensor& tensor, int gate) {
     return load<T>(tensor, 0, 0, gate * layer.hidden + unit);
   };
-  return {bias(weights.bias_ih, 0) + bias(weights.bias_hh, 0),
-          bias(weights.bias_ih, 1) + bias(weights.bias_hh, 1), bias(weights.bias_ih, 2),
-          bias(weights.bias_hh, 2)};
+  return {{bias(weights.bias_ih, kReset) + bias(weights.bias_hh, kReset),
+           bias(weights.bias_ih, kUpdate) + bias(weights.bias_hh, kUpdate),
+           bias(weights.bias_ih, kCandidate)},
+          bias(weights.bias_hh, kCandidate)};
 }
 
-// What the forward pass saves, in the order of a saved row.
+// What the forward pass saves of one unit.
 template <class T>
-struct Gates {
-  T reset, update, candidate, recurrent, previous;
+struct Activations {
+  T slots[kSlots];
 
   // From memory in which they lie `pitch` apart.
-  static FUSED_GRU_DEVICE Gates read(const T* first, int pitch) {
-    return {first[0], first[pitch], first[2 * pitch], first[kSavedRecurrent * pitch],
-            first[kSavedPrevious * pitch]};
+  static FUSED_GRU_DEVICE Activations read(const T* first, int pitch) {
+    Activations found;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) found.slots[slot] = first[slot * pitch];
+    return found;
   }
 
   FUSED_GRU_DEVICE void write(T* first, int pitch) const {
-    first[0] = reset;
-    first[pitch] = update;
-    first[2 * pitch] = candidate;
-    first[kSavedRecurrent * pitch] = recurrent;
-    first[kSavedPrevious * pitch] = previous;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) first[slot * pitch] = slots[slot];
   }
 
-  FUSED_GRU_DEVICE T next_state() const { return cell::next_state(update, candidate, previous); }
+  FUSED_GRU_DEVICE T next_state() const {
+    return step::next_state(slots[kSavedUpdate], slots[kSavedCandidate], slots[kSavedPrevious]);
+  }
 };
 
-// A step with the reset after, from the input and recurrent products of r, z and n.
+// The unit of core/step.h for a forward step.
 template <class T>
-FUSED_GRU_DEVICE Gates<T> gates_of(const T (&inputs)[3], const T (&products)[3],
-                                   const Biases<T>& biases, T previous) {
-  const T reset = cell::gate(inputs[0] + biases.reset, products[0]);
-  const T update = cell::gate(inputs[1] + biases.update, products[1]);
-  const T recurrent = products[2] + biases.recurrent;
-  return {reset, update, cell::candidate_reset_after(inputs[2] + biases.input, reset, recurrent),
-          recurrent, previous};
+struct ForwardUnit {
+  using Value = T;
+  const T (&inputs)[kGates];
+  const T (&products)[kGates];
+  const Biases<T>& biases;
+  T state, mask;
+  T* saved;  // null to save nothing
+  int pitch;
+
+  FUSED_GRU_DEVICE T input(Gate gate) const { return inputs[gate] + biases.input[gate]; }
+  FUSED_GRU_DEVICE T recurrent(Gate gate) const {
+    return gate == kCandidate ? products[gate] + biases.recurrent : products[gate];
+  }
+  FUSED_GRU_DEVICE T previous() const { return state; }
+  FUSED_GRU_DEVICE T masked(T value) const { return value * mask; }
+  FUSED_GRU_DEVICE void save(Slot slot, T value) const {
+    if (saved) saved[slot * pitch] = value;
+  }
+};
+
+// A whole step in registers, for the persistent kernels.
+template <class T>
+FUSED_GRU_DEVICE Activations<T> activations_of(const T (&inputs)[kGates],
+                                               const T (&products)[kGates], const Biases<T>& biases,
+                                               T previous) {
+  Activations<T> found;
+  const ForwardUnit<T> unit{inputs, products, biases, previous, T(1), found.slots, 1};
+  step::forward(unit);
+  return found;
 }
 
 template <class T>
@@ -86,7 +111,7 @@ FUSED_GRU_DEVICE void store_output(const ForwardLayer<T>& layer, const Track& tr
 
 template <class T>
 FUSED_GRU_DEVICE void store_step(const ForwardLayer<T>& layer, const Track& track, int origin,
-                                 int unit, const Gates<T>& gates) {
+                                 int unit, const Activations<T>& gates) {
   if (layer.training) gates.write(track.saved(layer, origin) + unit, layer.hidden);
   store_output(layer, track, origin, unit, gates.next_state());
 }
@@ -102,14 +127,28 @@ struct Gradients {
   }
 };
 
-// The way back through gates_of. `grad` goes in as the next state's gradient, and comes out as the
-// previous state's by the direct path.
+// The unit of core/step.h for a backward step.
+template <class T, class Record>
+struct BackwardUnit {
+  const Activations<T>& activations;
+  T mask;
+  const Record& record;
+
+  FUSED_GRU_DEVICE T saved(Slot slot) const { return activations.slots[slot]; }
+  FUSED_GRU_DEVICE T masked(T value) const { return value * mask; }
+};
+
+// The way back through activations_of. `grad` goes in as the next state's gradient, and comes out
+// as the previous state's, still without what comes through the product.
 template <class T>
-FUSED_GRU_DEVICE Gradients<T> gradients_of(const Gates<T>& gates, T& grad) {
-  const auto state = cell::next_state_backward(grad, gates.update, gates.candidate, gates.previous);
-  const auto reset = cell::reset_backward(state.candidate, gates.reset, gates.recurrent);
-  grad = state.previous;
-  return {reset.reset, state.update, state.candidate, reset.operand};
+FUSED_GRU_DEVICE Gradients<T> gradients_of(const Activations<T>& activations, T& grad) {
+  T of_inputs[kGates], of_recurrents[kGates];
+  const auto record = [&](Gate gate, T of_input, T of_recurrent) {
+    of_inputs[gate] = of_input, of_recurrents[gate] = of_recurrent;
+  };
+  const BackwardUnit<T, decltype(record)> unit{activations, T(1), record};
+  step::backward(unit, grad);
+  return {of_inputs[kReset], of_inputs[kUpdate], of_inputs[kCandidate], of_recurrents[kCandidate]};
 }
 
 // The gradient of the state before a step. A select, because 0 * NaN would cross a reset.

@@ -1,8 +1,8 @@
-// Runs recorded calls on the CPU backend with neither Python nor torch, so that kernels for another
-// processor can be checked under an emulator. tests/driver_cases.py writes the calls, with their
-// float64 results, and documents the format.
+// A host of the core with neither Python nor torch. It runs recorded calls, so that kernels for
+// another processor can be checked under an emulator. tests/driver_cases.py writes the calls, with
+// their float64 results, and documents the format.
 //
-//   driver CASES INSTRUCTION_SET
+//   driver CASES INSTRUCTION_SET      fails unless the core chooses that one by itself
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -16,9 +16,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "core/validation.h"
 #include "cpu/planner.h"
-#include "cpu/simd.h"
-#include "host.h"
 
 namespace fused_gru {
 
@@ -26,7 +25,7 @@ namespace fused_gru {
 // shows. An emulator has no sanitizer.
 static host::Buffer fenced(int64_t bytes) {
   static const int64_t page = sysconf(_SC_PAGESIZE);
-  const int64_t open = cpu::ceil_div(bytes + sizeof(int64_t), page) * page;
+  const int64_t open = ceil_div(bytes + sizeof(int64_t), page) * page;
   void* block = mmap(nullptr, open + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED || mprotect(block, open, PROT_READ | PROT_WRITE)) throw std::bad_alloc();
   std::memset(block, 0xff, open);
@@ -35,7 +34,7 @@ static host::Buffer fenced(int64_t bytes) {
   return {static_cast<char*>(block) + open - bytes, {block, release}};
 }
 
-host::Buffer host::allocate(int64_t bytes, Device) { return fenced(cpu::ceil_div(bytes, 64) * 64); }
+host::Buffer host::allocate(int64_t bytes, Device) { return fenced(ceil_div(bytes, 64) * 64); }
 
 void* host::current_stream(Device) { return nullptr; }
 
@@ -52,7 +51,7 @@ namespace {
 // A contiguous tensor and, for a result, what it must hold.
 struct Array {
   host::Buffer memory;
-  Tensor tensor;
+  Argument argument;
   int64_t bytes;
   double limit;  // of the relative L2 error; 0 for an argument
   std::vector<double> exact;
@@ -72,56 +71,79 @@ double value_at(const Tensor& tensor, int64_t i) {
 class Case {
  public:
   explicit Case(std::istream& file) {
-    int count;
-    file >> stack_.steps >> stack_.batch >> stack_.inputs >> stack_.hidden >> stack_.layers >>
-        stack_.directions >> stack_.rows >> stack_.reset_after >> stack_.layer_norm;
+    int norm, count;
+    file >> call_.bias >> call_.bidirectional >> call_.reset_after >> norm;
     file >> forced_ >> plan_.split_directions >> plan_.parts >> plan_.slices >> plan_.sequences >>
-        plan_.block_rows >> plan_.packed >> plan_.pipelined >> count;
+        plan_.block_rows >> plan_.prepacked >> plan_.pipelined >> count;
+    call_.norm = Norm(norm);
     while (count--) read_array(file);
-    stack_.device = {DeviceType::cpu, 0};
-    stack_.input = tensor("input");
-    stack_.weights = cells("");
-    stack_.lengths = tensor("lengths");
-    stack_.resets = tensor("resets");
-    stack_.masks = tensor("masks");
-    if (const auto* sizes = static_cast<int64_t*>(tensor("batch_sizes").data)) {
-      stack_.batch_sizes.assign(sizes, sizes + stack_.steps);
-    }
+    call_.visit([&](const char* name, auto& field) { fill(name, field); });
+    results_.visit([&](const char* name, auto& field) { fill(name, field); });
+    gradients_.visit(
+        [&](const char* name, auto& field) { fill("grad_" + std::string(name), field); });
   }
 
-  // Inference, then training. Prints each result that is wrong.
-  bool passes() {
+  // Inference, with and without prepacked weights, and then training. Prints each wrong result.
+  bool passes(const InstructionSet& kernels) {
     cpu::force_plan(forced_ ? &plan_ : nullptr);
-    Forward forward{stack_, tensor("h0"), tensor("output"), tensor("h_n"), {}};
-    backend::forward(forward);
-    const bool inferred = accurate("output") & accurate("h_n");
+    Forward forward;
+    const Dimensions dimensions = validate(call_, DeviceType::cpu, forward);
+    attach(results_, dimensions, forward);
+    description_ = kernels.explain(forward, true);
+    kernels.forward(forward);
+    bool right = inferred();
+    right &= infers_with_prepacked_weights(kernels, forward);
 
-    const int64_t width =
-        saved_per_row(stack_.hidden, stack_.layers, stack_.directions, stack_.layer_norm);
-    const host::Buffer saved = fenced(stack_.rows * width * size_of(stack_.compute_dtype()));
-    forward.saved = {saved.data, stack_.compute_dtype(), {0, width, 1}};
-    backend::forward(forward);
-    backend::backward({stack_, forward.saved, tensor("grad_output"), tensor("grad_h_n"),
-                       tensor("grad_input"), tensor("grad_h0"), cells("grad_")});
-    bool trained = true;
-    for (const auto& [name, array] : arrays_) trained &= array.limit == 0 || accurate(name);
-    return inferred && trained;
+    const int64_t size = forward.saved_layout().size();
+    const host::Buffer saved = fenced(size * size_of(forward.compute_dtype()));
+    results_.saved = {1, {size}, forward.device, {saved.data, forward.compute_dtype(), {0, 0, 1}}};
+    attach(results_, dimensions, forward);
+    kernels.forward(forward);
+    Backward backward;
+    validate(call_, results_.saved, gradients_, DeviceType::cpu, backward);
+    kernels.backward(backward);
+    for (const auto& [name, array] : arrays_) right &= array.limit == 0 || accurate(name);
+    return right;
   }
 
-  std::string describe() const { return backend::explain(stack_, true); }
+  const std::string& description() const { return description_; }
 
  private:
+  // One prepacked value must serve any plan, with the original matrices out of reach.
+  bool infers_with_prepacked_weights(const InstructionSet& kernels, Forward forward) {
+    const PrepackedWeights prepacked = kernels.prepack(forward, GemmFormat::native);
+    forward.prepacked = &prepacked;
+    for (Weights& cell : forward.weights) cell.weight_ih.data = cell.weight_hh.data = nullptr;
+    bool right = true;
+    for (const cpu::Plan* plan : {&plan_, static_cast<cpu::Plan*>(nullptr)}) {
+      cpu::force_plan(plan);
+      kernels.forward(forward);
+      right &= inferred();
+    }
+    cpu::force_plan(forced_ ? &plan_ : nullptr);
+    return right;
+  }
+
+  bool inferred() {
+    const bool output = accurate("output");
+    return accurate("h_n") && output;
+  }
+
   void read_array(std::istream& file) {
     std::string name;
-    int dtype;
-    int64_t shape[3];
-    file >> name >> dtype >> shape[0] >> shape[1] >> shape[2];
+    int dtype, rank;
+    file >> name >> dtype >> rank;
     Array& array = arrays_[name];
+    Argument& argument = array.argument = {rank, {}, {DeviceType::cpu, 0}, {nullptr, Dtype(dtype)}};
+    for (int i = 0; i < rank; ++i) file >> argument.shape[i];
     if (!(file >> array.limit).ignore()) throw std::runtime_error("the file is malformed");
-    const int64_t count = shape[0] * shape[1] * shape[2];
+    int64_t count = 1;
+    for (int i = rank - 1; i >= 0; count *= argument.shape[i--]) {
+      argument.tensor.stride[3 - rank + i] = count;
+    }
     array.bytes = count * size_of(Dtype(dtype));
     array.memory = fenced(array.bytes);
-    array.tensor = {array.memory.data, Dtype(dtype), {shape[1] * shape[2], shape[2], 1}};
+    argument.tensor.data = array.memory.data;
     if (array.limit == 0) {
       file.read(static_cast<char*>(array.memory.data), array.bytes);
     } else {
@@ -130,27 +152,23 @@ class Case {
     }
   }
 
-  Tensor tensor(const std::string& name) const {
-    const auto found = arrays_.find(name);
-    return found == arrays_.end() ? Tensor{} : found->second.tensor;
+  // Gives a field of a record the array of its name, if there is one. Options are left alone.
+  void fill(const std::string& name, Argument& field) const {
+    if (arrays_.contains(name)) field = arrays_.at(name).argument;
   }
-
-  std::vector<Weights> cells(const std::string& prefix) const {
-    std::vector<Weights> cells;
-    for (int64_t i = 0; i < stack_.layers * stack_.directions; ++i) {
-      const auto own = [&](const char* name) { return tensor(prefix + name + std::to_string(i)); };
-      cells.push_back(
-          {own("weight_ih"), own("weight_hh"), own("bias_ih"), own("bias_hh"), own("gain_hh")});
+  void fill(const std::string& name, std::vector<Argument>& list) const {
+    while (arrays_.contains(name + std::to_string(list.size()))) {
+      list.push_back(arrays_.at(name + std::to_string(list.size())).argument);
     }
-    return cells;
   }
+  void fill(const std::string&, auto&) const {}
 
   // Also turns the result back into NaN, for the next pass.
   bool accurate(const std::string& name) {
     Array& array = arrays_.at(name);
     double difference = 0, norm = 0;
     for (size_t i = 0; i < array.exact.size(); ++i) {
-      const double gap = value_at(array.tensor, i) - array.exact[i];
+      const double gap = value_at(array.argument.tensor, i) - array.exact[i];
       difference += std::abs(gap) < 1e-30 ? 0 : gap * gap;
       norm += array.exact[i] * array.exact[i];
     }
@@ -161,7 +179,10 @@ class Case {
     return false;
   }
 
-  Stack stack_;
+  Call call_;
+  Results results_;
+  Gradients gradients_;
+  std::string description_;
   bool forced_;
   cpu::Plan plan_;
   std::map<std::string, Array> arrays_;
@@ -171,9 +192,9 @@ class Case {
 }  // namespace fused_gru
 
 int main(int count, char** arguments) {
-  const char* built = fused_gru::cpu::kInstructionSet;
-  if (count != 3 || std::strcmp(arguments[2], built) != 0) {
-    std::fprintf(stderr, "usage: driver CASES '%s'\n", built);
+  const fused_gru::InstructionSet& kernels = fused_gru::best_instruction_set();
+  if (count != 3 || std::strcmp(arguments[2], kernels.name) != 0) {
+    std::fprintf(stderr, "usage: driver CASES '%s'\n", kernels.name);
     return 2;
   }
   std::ifstream file(arguments[1], std::ios::binary);
@@ -181,10 +202,10 @@ int main(int count, char** arguments) {
   file >> total;
   for (int i = 0; i < total; ++i) {
     fused_gru::Case test(file);
-    if (test.passes()) continue;
-    std::printf("FAILED case %d: %s\n", i, test.describe().c_str());
+    if (test.passes(kernels)) continue;
+    std::printf("FAILED case %d: %s\n", i, test.description().c_str());
     ++failed;
   }
-  std::printf("%s: %d passed, %d failed\n", built, total - failed, failed);
+  std::printf("%s: %d passed, %d failed\n", kernels.name, total - failed, failed);
   return failed > 0 || total == 0;
 }

@@ -10,7 +10,7 @@
 
 namespace fused_gru {
 
-DeviceType backend::device_type() { return DeviceType::cuda; }
+const DeviceType cuda::runtime::kDeviceType = DeviceType::cuda;
 
 namespace cuda {
 namespace {

@@ -1,7 +1,8 @@
 # The CUDA backend's own sources on the host executor, whose fibers are written for x86-64.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
-  add_backend(_cuda_simulated ${cuda_sources} executor.cpp runtime.cpp simulated_module.cpp)
+  add_extension(_cuda_simulated ${cuda_sources} executor.cpp runtime.cpp simulated_module.cpp)
+  target_link_libraries(_cuda_simulated PRIVATE core)
   target_include_directories(_cuda_simulated PRIVATE . ${cuda_dir})
   target_compile_options(_cuda_simulated PRIVATE -O1 -mf16c -fopenmp-simd -fno-strict-aliasing
                                                  -Wno-unknown-pragmas)
@@ -15,9 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_SYSTEM_NAME STREQUAL 
 endif()
 
 if(TARGET _cuda)
-  # Of the bindings it takes torch_abi alone: the rest calls passes that it lacks.
-  Python_add_library(_cuda_probe MODULE WITH_SOABI probe/probe.cu probe/module.cpp
-                     $<FILTER:$<TARGET_OBJECTS:bindings>,INCLUDE,torch_abi>)
-  target_link_libraries(_cuda_probe PRIVATE cuda_runtime pybind11::headers ${CMAKE_DL_LIBS})
+  add_extension(_cuda_probe probe/probe.cu probe/module.cpp)
+  target_link_libraries(_cuda_probe PRIVATE core cuda_runtime)
   set_target_properties(_cuda_probe PROPERTIES EXCLUDE_FROM_ALL ON)  # only a GPU can run it
 endif()

@@ -6,7 +6,7 @@
 
 namespace fused_gru {
 
-DeviceType backend::device_type() { return DeviceType::cpu; }
+const DeviceType cuda::runtime::kDeviceType = DeviceType::cpu;
 
 namespace cuda {
 namespace {

@@ -1,7 +1,7 @@
 // The CUDA backend on the host executor, and the controls of the simulated GPU.
-#include "controls.h"
 #include "primitives.h"
 #include "probe/probe.cu"
+#include "python/bindings.h"
 
 namespace fused_gru::cuda {
 namespace {
@@ -20,8 +20,8 @@ void faulty_kernel(int fault) {
 using namespace fused_gru;
 using namespace fused_gru::cuda;
 
-PYBIND11_MODULE(FUSED_GRU_MODULE, module) {
-  bind_backend(module);
+PYBIND11_MODULE(_cuda_simulated, module) {
+  python::bind_cuda(module);
   module.def("simulate", [](int architecture, int processors, int shared_bytes, int resident_blocks,
                             int schedule) {
     executor::machine = {{architecture, processors, shared_bytes, true},

@@ -1,0 +1,40 @@
+#include "core/instruction_sets.h"
+
+namespace fused_gru {
+
+// cpu/backend.cpp defines one in each namespace. They are constants, so that no code of an
+// instruction set runs before this file has chosen it.
+namespace cpu::baseline {
+extern const InstructionSet kKernels;
+}
+namespace cpu::avx2 {
+extern const InstructionSet kKernels;
+}
+namespace cpu::avx512 {
+extern const InstructionSet kKernels;
+}
+
+std::vector<const InstructionSet*> supported_instruction_sets() {
+  std::vector<const InstructionSet*> sets{&cpu::baseline::kKernels};
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with these two also has F16C.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back(&cpu::avx2::kKernels);
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq")) {
+    sets.push_back(&cpu::avx512::kKernels);
+  }
+#endif
+  return sets;
+}
+
+const InstructionSet& best_instruction_set(std::string_view at_most) {
+  const std::vector<const InstructionSet*> sets = supported_instruction_sets();
+  for (const InstructionSet* set : sets) {
+    if (set->id == at_most) return *set;
+  }
+  return *sets.back();
+}
+
+}  // namespace fused_gru

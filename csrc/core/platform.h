@@ -1,0 +1,29 @@
+// What differs between operating systems and processor families, apart from vector instructions.
+#pragma once
+
+#include <cstdint>
+
+namespace fused_gru::platform {
+
+// The size of one core's L2 cache, or a typical one if the system does not tell.
+int64_t l2_bytes();
+
+// First touching a large buffer costs 20 times as much as filling it, unless its pages are huge.
+void prefer_huge_pages(void* data, int64_t bytes);
+
+// Tells the processor that this thread is spinning.
+void pause();
+
+// Flushes denormals to zero on this thread while it lives. Vanishing gradients pass through them,
+// and each one costs over 100 cycles on Intel.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+
+ private:
+  const uint64_t before_;
+};
+
+}  // namespace fused_gru::platform

@@ -1,0 +1,39 @@
+// Weights in the layout of their tensors: multiplying by them in place, or copying them into
+// panels.
+#pragma once
+
+#include "cpu/gemm/product.h"
+#include "cpu/simd/rows.h"
+
+namespace fused_gru::cpu::FUSED_GRU_ISA {
+
+// Copies rows into panels, multiplied by `mask` if there is one, and padded with zeros.
+template <class T>
+void copy_to_panels(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> mask,
+                    Matrix<T> panels);
+
+// Fills one panel with the transpose of `count` rows of weights, padded with zeros to a vector.
+template <class T>
+void transpose_to_panel(Matrix<T> weights, int count, int64_t k_size, T* panel);
+
+// Whether multiply_in_place can read these weights.
+template <class T>
+bool is_readable(const Tensor& weights, int64_t k_size) {
+  const bool narrow = size_of(weights.dtype) == 2 && weights.stride[2] == 1 &&
+                      reinterpret_cast<uintptr_t>(weights.data) % 2 == 0;
+  return is_native<T>(weights) || (narrow && k_size >= kLanes<T>);
+}
+
+// result = start + a * weights^T, for `columns` rows of weights. `a` is padded to
+// whole vectors, and so is the result, with arbitrary values.
+template <class T>
+void multiply_in_place(Matrix<T> a, int64_t rows, int64_t k_size, const Tensor& weights,
+                       int64_t columns, Matrix<T> start, Matrix<T> result);
+
+// The same, given `a` as panels of `vectors` vectors of rows. With enough rows it is faster to
+// transpose them and the result than the weights.
+template <class T>
+void multiply_across_rows(Matrix<T> a_panels, int64_t vectors, int64_t k_size, Matrix<T> weights,
+                          int64_t columns, Matrix<T> start, Matrix<T> result);
+
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -1,0 +1,62 @@
+// A weight matrix in panels, for the forward product. The layout depends on the matrix and the
+// number format alone, so one copy serves every plan.
+#pragma once
+
+#include "cpu/gemm/product.h"
+#include "cpu/scratch.h"
+
+namespace fused_gru::cpu::FUSED_GRU_ISA {
+
+// The transpose of weights of shape (3H, k): for each gate, a panel for each vector of units.
+template <class T>
+struct Prepacked {
+  const Gemm<T>* gemm;
+  int64_t hidden, k;
+  Matrix<T> panels = {};
+
+  void allocate(Scratch& scratch) {
+    panels = scratch.matrix<T>(kGates * vectors_for<T>(hidden), gemm->operands(k) * kLanes<T>);
+  }
+
+  // The panels from this gate and unit on.
+  Matrix<T> from(int gate, int64_t unit) const {
+    return panels.from(gate * vectors_for<T>(hidden) + unit / kLanes<T>, 0);
+  }
+
+  // Fills the panels of some units, so that threads can share the work. `stage` is (lanes, k).
+  void pack(const Tensor& weights, Columns<T> units, Matrix<T> stage) const {
+    const int64_t end = units.first + units.count;
+    for (int gate = 0; gate < kGates; ++gate) {
+      for (int64_t unit = units.first; unit < end; unit += kLanes<T>) {
+        const Rows rows{weights.from(0, gate * hidden + unit, 0),
+                        std::min<int64_t>(kLanes<T>, end - unit)};
+        gemm->pack_panel(rows, k, stage, from(gate, unit).data);
+      }
+    }
+  }
+};
+
+// All matrices of a stack, in memory of their own.
+template <class T>
+PrepackedWeights prepack(const Stack& stack, GemmFormat format) {
+  const int64_t hidden = stack.hidden;
+  PrepackedWeights result{format, std::vector<PrepackedWeights::Cell>(stack.weights.size()), {}};
+  Scratch scratch;
+  scratch.allocate([&] {
+    const Matrix<T> stage = scratch.matrix<T>(kLanes<T>, stack.inputs + stack.inputs_of(1));
+    const auto packed = [&](const Tensor& weights, int64_t k) {
+      Prepacked<T> matrix{&gemm_for<T>(format), hidden, k};
+      matrix.allocate(scratch);
+      if (matrix.panels) matrix.pack(weights, {0, hidden}, stage);
+      return PrepackedWeights::Matrix{matrix.panels.data, matrix.panels.pitch};
+    };
+    for (size_t i = 0; i < stack.weights.size(); ++i) {
+      result.cells[i] = {packed(stack.weights[i].weight_ih, stack.inputs_of(i / stack.directions)),
+                         packed(stack.weights[i].weight_hh, hidden)};
+    }
+  });
+  result.memory = scratch.release();
+  return result;
+}
+
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -1,0 +1,113 @@
+// Matrix products, result = start + A * B, and the number formats that they run in.
+#pragma once
+
+#include "core/instruction_sets.h"
+#include "cpu/simd/rows.h"
+
+namespace fused_gru::cpu::FUSED_GRU_ISA {
+
+// The tile of float32 and float64 products. At 3 vectors wide, its sums and operands fill the
+// registers.
+struct NativeTile {
+  static constexpr int kRows = kRegisters / 4, kAccumulators = 3 * kRows;
+  // Two FMA units with a latency of four cycles need this many independent sums.
+  static constexpr int kSumsInFlight = 8;
+};
+
+// A is read one operand at a time, so it may be transposed at no cost.
+template <class T>
+struct MatrixA {
+  const T* data;
+  int64_t row_stride, k_stride;
+};
+
+template <class T>
+MatrixA<T> as_is(Matrix<T> matrix) {
+  return {matrix.data, matrix.pitch, 1};
+}
+
+template <class T>
+MatrixA<T> transposed(Matrix<T> matrix) {
+  return {matrix.data, 1, matrix.pitch};
+}
+
+// B is read one vector of operands at a time.
+template <class T>
+struct MatrixB {
+  const T* data;
+  int64_t k_stride, vector_stride;
+
+  MatrixB from(int64_t k, int64_t vector) const {
+    return {data + k * k_stride + vector * vector_stride, k_stride, vector_stride};
+  }
+};
+
+template <class T>
+MatrixB<T> by_rows(Matrix<T> matrix) {
+  return {matrix.data, matrix.pitch, kLanes<T>};
+}
+
+// A panel holds one vector's width of B's columns at every k, contiguously, so a tile of any shape
+// can read it. Each row of `panels` is one.
+template <class T>
+MatrixB<T> by_panels(Matrix<T> panels) {
+  return {panels.data, kLanes<T>, panels.pitch};
+}
+
+// What a time loop knows that makes its products faster.
+struct Hints {
+  // Walk B from its far end, which the step before left in the cache.
+  bool backwards = false;
+  // Memory that the loop touches next. Each tile prefetches a share, which is free beside its
+  // arithmetic: `rates` says how many bytes, for 16 bytes of the tile's result.
+  Prefetch memory[2] = {};
+  int rates[2] = {0, 0};
+};
+
+// An operand takes the room of one T, whatever its format: see Gemm::group.
+template <class T>
+struct Product {
+  int64_t rows, k, vectors;
+  MatrixA<T> a;          // (rows, k) operands
+  MatrixB<T> b;          // (k, vectors * lanes) operands
+  Matrix<T> start = {};  // absent, one row, or `result` itself
+  Matrix<T> result;      // (rows, vectors * lanes)
+  Hints* hints = nullptr;
+};
+
+// What the time loops need of a number format. Each format fills one in, in a file of its own.
+template <class T>
+struct Gemm {
+  // How many consecutive values along K make one operand.
+  int group;
+  void (*multiply)(const Product<T>& product);
+  // Fills a panel with the transpose of up to a vector's count of rows of weights, `k` values long.
+  // `stage` has room for those rows.
+  void (*pack_panel)(const Rows& weights, int64_t k, Matrix<T> stage, T* panel);
+  // These turn values into operands, with K along the rows or down the columns. They read rows that
+  // are padded to whole vectors, fill up a last operand with zeros, and may work in place. Null if
+  // a value is an operand as it is.
+  void (*convert_along)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to);
+  void (*convert_down)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to);
+
+  bool converts() const { return convert_along != nullptr; }
+  int64_t operands(int64_t values) const { return group == 1 ? values : ceil_div(values, group); }
+};
+
+extern const Gemm<float> kFloat32Gemm, kBfloat16Gemm;
+extern const Gemm<double> kFloat64Gemm;
+
+template <class T>
+const Gemm<T>& gemm_for([[maybe_unused]] GemmFormat format) {
+  if constexpr (std::is_same_v<T, double>) {
+    return kFloat64Gemm;
+  } else {
+    return format == GemmFormat::bfloat16 ? kBfloat16Gemm : kFloat32Gemm;
+  }
+}
+
+// Whether this processor can run kBfloat16Gemm, and whether that is faster than float32.
+bool has_bfloat16_gemm();
+bool has_fast_bfloat16_gemm();
+
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

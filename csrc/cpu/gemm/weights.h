@@ -1,0 +1,184 @@
+// Multiplying by one slice's share of a weight matrix, in panels or in place as the plan says.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/gemm/in_place.h"
+#include "cpu/gemm/prepacked.h"
+#include "cpu/planner.h"
+
+namespace fused_gru::cpu::FUSED_GRU_ISA {
+
+// Copies rows into panels from `k` on. `stage` holds one vector's count of rows.
+template <class T>
+void read_to_panels(Rows from, int64_t columns, Matrix<T> stage, Matrix<T> panels, int64_t k) {
+  const int64_t run = is_native<T>(from.tensor) && !from.order ? from.count : kLanes<T>;
+  for (int64_t row = 0; row < from.count; row += run) {
+    const Rows rows = from.part(row, std::min(run, from.count - row));
+    copy_to_panels<T>(as_matrix(rows, columns, stage), rows.count, columns, {},
+                      panels.from(0, (k + row) * kLanes<T>));
+  }
+}
+
+// The forward product: from rows of k values to [r | z | n] of some units, each padded.
+template <class T>
+class ForwardWeights {
+ public:
+  // `matrix` is the team's. It has panels if the plan packs the weights for this call.
+  ForwardWeights(Scratch& scratch, const Prepacked<T>& matrix, Columns<T> units, const Plan& plan,
+                 int64_t most_rows)
+      : matrix_(matrix), units_(units), stage_(scratch.matrix<T>(kLanes<T>, matrix.k)) {
+    if (matrix.gemm->converts()) {
+      operands_ = scratch.matrix<T>(most_rows, matrix.gemm->operands(matrix.k));
+    }
+    if (!plan.prepacked) {
+      a_panels_ = scratch.matrix<T>(vectors_across(most_rows), matrix.k * kLanes<T>);
+    }
+  }
+
+  void load(const Tensor& weights) {
+    weights_ = weights;
+    if (matrix_.panels) matrix_.pack(weights, units_, stage_);
+  }
+
+  void load(const PrepackedWeights::Matrix& ready) {
+    matrix_.panels = {static_cast<T*>(ready.panels), ready.pitch};
+  }
+
+  // Computes the columns of gates [first, last) of `result`.
+  void apply(Matrix<T> a, int64_t rows, int first, int last, Matrix<T> start, Matrix<T> result,
+             Hints* hints = nullptr) const {
+    if (!matrix_.panels) return apply_in_place(a, rows, first, last, start, result);
+    const Gemm<T>& gemm = *matrix_.gemm;
+    if (operands_) gemm.convert_along(a, rows, matrix_.k, operands_);
+    // A slice's panels of one gate are next to those of the next only if it has all the units.
+    const int together = units_.count == matrix_.hidden ? last - first : 1;
+    const bool backwards = hints && hints->backwards;
+    for (int done = 0; done < last - first; done += together) {
+      const int gate = backwards ? last - together - done : first + done;
+      gemm.multiply({.rows = rows,
+                     .k = gemm.operands(matrix_.k),
+                     .vectors = together * units_.vectors(),
+                     .a = as_is(operands_ ? operands_ : a),
+                     .b = by_panels(matrix_.from(gate, units_.first)),
+                     .start = start.from(0, gate * units_.padded()),
+                     .result = result.from(0, gate * units_.padded()),
+                     .hints = hints});
+    }
+  }
+
+  // How many whole vectors of rows go to multiply_across_rows.
+  static int64_t vectors_across(int64_t rows) {
+    return rows >= 2 * kLanes<T> ? rows / kLanes<T> : 0;
+  }
+
+ private:
+  void apply_in_place(Matrix<T> a, int64_t rows, int first, int last, Matrix<T> start,
+                      Matrix<T> result) const {
+    const int64_t k = matrix_.k, across = vectors_across(rows), done = across * kLanes<T>;
+    for (int64_t i = 0; i < across; ++i) {
+      transpose_to_panel(a.from(i * kLanes<T>, 0), kLanes<T>, k, a_panels_[i]);
+    }
+    // Weights that the products cannot read are converted into the stage, a few rows at a time.
+    const bool direct = across > 0 ? is_native<T>(weights_) : is_readable<T>(weights_, k);
+    const int64_t run = direct ? units_.count : kLanes<T>;
+    const Tensor staged{stage_.data, kDtype<T>, {0, stage_.pitch, 1}};
+    for (int gate = first; gate < last; ++gate) {
+      for (int64_t unit = 0; unit < units_.count; unit += run) {
+        const Rows own{weights_.from(0, gate * matrix_.hidden + units_.first + unit, 0),
+                       std::min(run, units_.count - unit)};
+        if (!direct) read_rows(own, k, stage_);
+        const Tensor& weights = direct ? own.tensor : staged;
+        const int64_t column = gate * units_.padded() + unit;
+        if (across > 0) {
+          multiply_across_rows(a_panels_, across, k, in_place<T>(weights), own.count,
+                               start.from(0, column), result.from(0, column));
+        }
+        if (done < rows) {
+          multiply_in_place(a.from(done, 0), rows - done, k, weights, own.count,
+                            start.from(done, column), result.from(done, column));
+        }
+      }
+    }
+  }
+
+  Prepacked<T> matrix_;
+  Columns<T> units_;
+  Tensor weights_;
+  Matrix<T> stage_;     // rows of weights that had to be converted
+  Matrix<T> operands_;  // A, if the format converts it
+  Matrix<T> a_panels_;  // A, if the weights are read in place
+};
+
+// The backward product: from rows of [r | z | n] of all units, each padded, to some columns.
+template <class T>
+class BackwardWeights {
+ public:
+  BackwardWeights(Scratch& scratch, int64_t hidden, Columns<T> columns, bool packs,
+                  GemmFormat format, int64_t most_rows)
+      : gemm_(gemm_for<T>(format)),
+        hidden_(hidden),
+        gate_k_(gemm_.operands(hidden)),
+        columns_(columns) {
+    if (!packs) return;
+    panels_ = scratch.matrix<T>(columns.vectors(), kGates * gate_k_ * kLanes<T>);
+    stage_ = scratch.matrix<T>(kLanes<T>, columns.count);
+    if (gemm_.converts()) {
+      operands_ = scratch.matrix<T>(most_rows, kGates * vectors_for<T>(gate_k_) * kLanes<T>);
+    }
+  }
+
+  void load(const Tensor& weights) {
+    if (columns_.count == 0) return;
+    const Tensor share = weights.from(0, 0, columns_.first);
+    b_ = panels_ ? by_panels(panels_) : by_rows(in_place<T>(share));
+    if (gemm_.converts()) return load_converted(share);
+    if (panels_) read_to_panels({share, kGates * hidden_}, columns_.count, stage_, panels_, 0);
+  }
+
+  // result = start + the product over gates [first, last).
+  void apply(Matrix<T> grads, int64_t rows, int first, int last, Matrix<T> start, Matrix<T> result,
+             Hints* hints = nullptr) const {
+    int64_t pitch = vectors_for<T>(hidden_) * kLanes<T>;  // of the gates in a row
+    if (gemm_.converts()) {
+      for (int gate = first; gate < last; ++gate) {
+        gemm_.convert_along(grads.from(0, gate * pitch), rows, hidden_,
+                            operands_.from(0, gate * gate_k_));
+      }
+      grads = operands_, pitch = gate_k_;
+    }
+    const int together = pitch == gate_k_ ? last - first : 1;
+    for (int gate = first; gate < last; gate += together, start = result) {
+      gemm_.multiply({.rows = rows,
+                      .k = together * gate_k_,
+                      .vectors = columns_.vectors(),
+                      .a = as_is(grads.from(0, gate * pitch)),
+                      .b = b_.from(gate * gate_k_, 0),
+                      .start = start,
+                      .result = result,
+                      .hints = hints});
+    }
+  }
+
+ private:
+  void load_converted(const Tensor& share) {
+    for (int gate = 0; gate < kGates; ++gate) {
+      for (int64_t unit = 0; unit < hidden_; unit += kLanes<T>) {
+        const int64_t count = std::min<int64_t>(kLanes<T>, hidden_ - unit);
+        read_rows({share.from(0, gate * hidden_ + unit, 0), count}, columns_.count, stage_);
+        gemm_.convert_down(stage_, count, columns_.count, stage_);
+        copy_to_panels<T>(stage_, gemm_.operands(count), columns_.count, {},
+                          panels_.from(0, (gate * gate_k_ + gemm_.operands(unit)) * kLanes<T>));
+      }
+    }
+  }
+
+  const Gemm<T>& gemm_;
+  int64_t hidden_, gate_k_;  // a gate's length along K: in values, and in operands
+  Columns<T> columns_;
+  Matrix<T> panels_, stage_;  // absent if the weights are read in place
+  Matrix<T> operands_;        // A, if the format converts it
+  MatrixB<T> b_;
+};
+
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -1,0 +1,121 @@
+#include "cpu/simd/rows.h"
+
+#include <algorithm>
+
+#include "cpu/simd/conversions.h"
+
+namespace fused_gru::cpu::FUSED_GRU_ISA {
+namespace {
+
+// Up to a register's worth of values that lie `stride` apart, and then zeros.
+template <class T, class Format>
+FUSED_GRU_INLINE auto gather(const char* from, int64_t stride, int count) {
+  using Stored = typename Format::Stored;
+  // In a register: a wide load of an array would wait for each of the stores that filled it.
+  typedef Stored Values __attribute__((vector_size(kLanes<T> * sizeof(Stored))));
+  Values values{};
+  unrolled<kLanes<T>>([&](int i) FUSED_GRU_LAMBDA {
+    Stored value{};
+    if (i < count) std::memcpy(&value, from + i * stride * int64_t{sizeof value}, sizeof value);
+    values[i] = value;
+  });
+  return Format::load(&values);
+}
+
+template <class T, class Format>
+FUSED_GRU_INLINE void scatter(char* to, int64_t stride, int count, typename Format::Register from) {
+  typename Format::Stored values[kLanes<T>];
+  constexpr int64_t kSize = sizeof *values;
+  Format::store(values, from);
+  unrolled<kLanes<T>>([&](int i) FUSED_GRU_LAMBDA {
+    if (i < count) std::memcpy(to + i * stride * kSize, values + i, kSize);
+  });
+}
+
+}  // namespace
+
+template <class T>
+void read_rows(const Rows& from, int64_t columns, Matrix<T> to) {
+  using S = Simd<T>;
+  const int64_t count = from.count, whole = columns / kLanes<T> * kLanes<T>;
+  if (!from.tensor) {
+    for (int64_t i = 0; i < count; ++i) std::fill_n(to[i], vectors_for<T>(columns) * kLanes<T>, 0);
+  } else if (is_native<T>(from.tensor)) {
+    for (int64_t i = 0; i < count; ++i) {
+      const T* row = static_cast<const T*>(from.tensor.data) + from.offset(i);
+      for (int64_t k = 0; k < whole; k += kLanes<T>) S::store(to[i] + k, S::load(row + k));
+      if (whole < columns) S::store(to[i] + whole, S::load(row + whole, columns - whole));
+    }
+  } else {
+    with_format<T>(from.tensor.dtype, [=, &from](auto format) {
+      using Format = decltype(format);
+      constexpr int64_t kSize = sizeof(typename Format::Stored);
+      const int64_t stride = from.tensor.stride[2];
+      for (int64_t i = 0; i < count; ++i) {
+        const char* row = static_cast<const char*>(from.tensor.data) + from.offset(i) * kSize;
+        const auto some = [&](int64_t k, int size) FUSED_GRU_LAMBDA {
+          return gather<T, Format>(row + k * stride * kSize, stride, size);
+        };
+        const auto fill = [&](const auto& values) FUSED_GRU_LAMBDA {
+          for (int64_t k = 0; k < whole; k += kLanes<T>) S::store(to[i] + k, values(k));
+        };
+        if (stride == 1) {
+          fill([&](int64_t k) FUSED_GRU_LAMBDA { return format.load(row + k * kSize); });
+        } else if (stride == 0) {
+          fill([same = some(0, kLanes<T>)](int64_t) FUSED_GRU_LAMBDA { return same; });
+        } else {
+          fill([&](int64_t k) FUSED_GRU_LAMBDA { return some(k, kLanes<T>); });
+        }
+        if (whole < columns) S::store(to[i] + whole, some(whole, columns - whole));
+      }
+    });
+  }
+}
+
+template <class T>
+void write_rows(Matrix<T> from, int64_t columns, const Rows& to) {
+  using S = Simd<T>;
+  if (!to.tensor) return;
+  const int64_t count = to.count, whole = columns / kLanes<T> * kLanes<T>;
+  if (is_native<T>(to.tensor)) {
+    for (int64_t i = 0; i < count; ++i) {
+      T* row = static_cast<T*>(to.tensor.data) + to.offset(i);
+      for (int64_t k = 0; k < whole; k += kLanes<T>) S::store(row + k, S::load(from[i] + k));
+      if (whole < columns) S::store(row + whole, S::load(from[i] + whole), columns - whole);
+    }
+    return;
+  }
+  with_format<T>(to.tensor.dtype, [=, &to](auto format) {
+    using Format = decltype(format);
+    constexpr int64_t kSize = sizeof(typename Format::Stored);
+    const int64_t stride = to.tensor.stride[2];
+    for (int64_t i = 0; i < count; ++i) {
+      char* row = static_cast<char*>(to.tensor.data) + to.offset(i) * kSize;
+      const auto some = [&](int64_t k, int size) FUSED_GRU_LAMBDA {
+        scatter<T, Format>(row + k * stride * kSize, stride, size, S::load(from[i] + k));
+      };
+      for (int64_t k = 0; k < whole; k += kLanes<T>) {
+        stride == 1 ? format.store(row + k * kSize, S::load(from[i] + k)) : some(k, kLanes<T>);
+      }
+      if (whole < columns) some(whole, columns - whole);
+    }
+  });
+}
+
+void zero_rows(const Rows& rows, int64_t columns) {
+  const Tensor& tensor = rows.tensor;
+  if (!tensor) return;
+  const int64_t size = size_of(tensor.dtype), run = tensor.stride[2] == 1 ? columns : 1;
+  for (int64_t i = 0; i < rows.count; ++i) {
+    for (int64_t k = 0; k < columns; k += run) {
+      std::memset(tensor.at(0, 0, k) + rows.offset(i) * size, 0, run * size);
+    }
+  }
+}
+
+template void read_rows(const Rows&, int64_t, Matrix<float>);
+template void read_rows(const Rows&, int64_t, Matrix<double>);
+template void write_rows(Matrix<float>, int64_t, const Rows&);
+template void write_rows(Matrix<double>, int64_t, const Rows&);
+
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -1,0 +1,176 @@
+// The passes, for Python. Each has two steps. Reading has the core validate a call, and gives a
+// descriptor or the reason for refusing, so that the router can decide before anything runs.
+// Running takes the descriptor.
+#include "python/bindings.h"
+
+#include "python/records.h"
+#include "torch/abi.h"
+
+namespace py = pybind11;
+
+namespace fused_gru::python {
+namespace {
+
+struct Readers {
+  RecordReader<Call> call{"Call"};
+  RecordReader<Results> results{"Results"};
+  RecordReader<Gradients> gradients{"Gradients"};
+};
+
+const Readers* readers;  // set once, and never released
+
+// A descriptor keeps the tensors alive whose memory it names.
+struct ForwardDescriptor {
+  Forward pass;
+  Dimensions dimensions;
+  bool has_h_n;  // a cell's output is its next state
+  Dtype dtype;   // of the results: that of hx, or else of the input
+  py::object call;
+};
+
+struct BackwardDescriptor {
+  Backward pass;
+  py::object call, saved, gradients;
+};
+
+// The name of a capsule, as a unique address: another extension module has its own.
+template <class Descriptor>
+char capsule_name[] = "fused_gru descriptor";
+
+// A capsule with the descriptor that fill(descriptor, problems) makes, or the reason for refusing.
+template <class Descriptor, class Fill>
+py::object descriptor_or_refusal(const Fill& fill) {
+  auto descriptor = std::make_unique<Descriptor>();
+  Problems problems;
+  try {
+    fill(*descriptor, problems);
+  } catch (const Refusal& refusal) {
+    problems.first = refusal.what();
+  }
+  if (!problems.first.empty()) return py::str(problems.first);
+  return py::capsule(descriptor.release(), capsule_name<Descriptor>, [](PyObject* capsule) {
+    delete static_cast<Descriptor*>(PyCapsule_GetPointer(capsule, capsule_name<Descriptor>));
+  });
+}
+
+template <class Descriptor>
+Descriptor& descriptor_in(py::handle capsule, const Backend& backend) {
+  if (PyCapsule_CheckExact(capsule.ptr()) &&
+      PyCapsule_GetName(capsule.ptr()) == capsule_name<Descriptor>) {
+    void* found = PyCapsule_GetPointer(capsule.ptr(), capsule_name<Descriptor>);
+    auto& descriptor = *static_cast<Descriptor*>(found);
+    if (descriptor.pass.device.type == backend.device_type) return descriptor;
+  }
+  throw py::type_error("expected a descriptor that these kernels have read");
+}
+
+py::object read_forward(const Backend& backend, py::object record) {
+  return descriptor_or_refusal<ForwardDescriptor>([&](ForwardDescriptor& own, Problems& problems) {
+    Call call;
+    readers->call.read(record, call, problems);
+    if (!problems.first.empty()) return;
+    own.dimensions = validate(call, backend.device_type, own.pass);
+    own.has_h_n = !call.cell;
+    own.dtype = (call.hx ? call.hx : call.input).tensor.dtype;
+    own.call = std::move(record);
+  });
+}
+
+py::object read_backward(const Backend& backend, py::object record, py::object saved_tensor,
+                         py::object gradients_record) {
+  return descriptor_or_refusal<BackwardDescriptor>([&](auto& own, Problems& problems) {
+    Call call;
+    Argument saved;
+    Gradients gradients;
+    readers->call.read(record, call, problems);
+    problems.read(saved_tensor, "saved", saved);
+    readers->gradients.read(gradients_record, gradients, problems);
+    if (!problems.first.empty()) return;
+    validate(call, saved, gradients, backend.device_type, own.pass);
+    own.call = record, own.saved = saved_tensor, own.gradients = gradients_record;
+  });
+}
+
+// The fields of Results. _operators.py gives fake tensors the same shapes.
+py::tuple new_results(const ForwardDescriptor& own, bool save, Results& results) {
+  const Forward& pass = own.pass;
+  const auto allocate = [&](Argument& result, const Shape& shape, Dtype dtype, bool transposed) {
+    return new_tensor(result = dense(shape, dtype, pass.device, transposed));
+  };
+  const Shape output = own.dimensions.leading.with(pass.directions * pass.hidden);
+  const Shape saved = Shape{}.with(pass.saved_layout().size());
+  // With batch_first too, the output is time-major in memory, as nn.GRU's is.
+  return py::make_tuple(
+      allocate(results.output, output, own.dtype, own.dimensions.batch_first),
+      own.has_h_n ? allocate(results.h_n, own.dimensions.state, own.dtype, false) : py::none(),
+      save ? allocate(results.saved, saved, pass.compute_dtype(), false) : py::none());
+}
+
+// Writes into `given` if that is a Results, and else into new tensors.
+py::object forward(const Backend& backend, py::handle descriptor, bool save, py::object given) {
+  auto& own = descriptor_in<ForwardDescriptor>(descriptor, backend);
+  const torch_abi::ProfilerRange range("fused_gru::forward");
+  Results results;
+  if (given.is_none()) {
+    given = new_results(own, save, results);
+  } else {
+    Problems problems;
+    readers->results.read(given, results, problems);
+    if (!problems.first.empty()) throw Refusal(problems.first);
+  }
+  attach(results, own.dimensions, own.pass);
+  {
+    const py::gil_scoped_release release;
+    backend.forward(own.pass);
+  }
+  return given;
+}
+
+void backward(const Backend& backend, py::handle descriptor) {
+  const Backward& pass = descriptor_in<BackwardDescriptor>(descriptor, backend).pass;
+  const torch_abi::ProfilerRange range("fused_gru::backward");
+  const py::gil_scoped_release release;
+  backend.backward(pass);
+}
+
+// A tensor like each of `sources` that `needs` marks, and None for the others.
+py::list empty_like_each(const py::tuple& sources, const py::tuple& needs) {
+  py::list made(std::min(sources.size(), needs.size()));
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(made.ptr()); ++i) {
+    const bool needed = PyTuple_GET_ITEM(needs.ptr(), i) == Py_True;
+    py::object room = needed ? new_like(PyTuple_GET_ITEM(sources.ptr(), i)) : py::none();
+    PyList_SET_ITEM(made.ptr(), i, room.release().ptr());
+  }
+  return made;
+}
+
+// For tensors that have no memory to read. Narrow integers keep the result within 64 bits.
+int64_t saved_per_row(int32_t hidden, int16_t layers, bool bidirectional, py::handle norm) {
+  SavedLayout layout{1, hidden, layers, bidirectional ? 2 : 1, Norm::none};
+  Problems().read(norm, "norm", layout.norm);
+  return layout.size();
+}
+
+}  // namespace
+
+void bind_backend(py::module_& module, const Backend& backend) {
+  if (!readers) {
+    load_torch();
+    readers = new Readers;
+  }
+  module.def("read", [&](py::object call) { return read_forward(backend, std::move(call)); });
+  module.def("forward", [&](py::handle descriptor, bool save, py::object results) {
+    return forward(backend, descriptor, save, std::move(results));
+  });
+  module.def("read_backward", [&](py::object call, py::object saved, py::object gradients) {
+    return read_backward(backend, call, saved, gradients);
+  });
+  module.def("backward", [&](py::handle descriptor) { backward(backend, descriptor); });
+  module.def("explain", [&](py::handle descriptor, bool training) {
+    return backend.explain(descriptor_in<ForwardDescriptor>(descriptor, backend).pass, training);
+  });
+  module.def("empty_like_each", empty_like_each);
+  module.def("saved_per_row", saved_per_row);
+}
+
+}  // namespace fused_gru::python

@@ -1,0 +1,145 @@
+#include "python/tensors.h"
+
+#include <algorithm>
+
+#include "python/dlpack.h"
+#include "torch/abi.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace fused_gru::python {
+namespace {
+
+using torch_abi::TensorHandle;
+using OwnedHandle = std::unique_ptr<void, decltype(&torch_abi::release)>;
+
+// Set by load_torch(). The Python objects are never released.
+struct {
+  PyTypeObject *tensor_type, *parameter_type;
+  py::handle is_neg, empty_like, empty_strided, device, dtypes[4];  // in the order of Dtype
+  // From torch 2.14 on, its C ABI converts between Python objects and handles.
+  int32_t (*to_handle)(PyObject* tensor, TensorHandle* result);
+  int32_t (*to_object)(TensorHandle tensor, void* type, PyObject** result);
+  // Before that, this C++ function does. It is null where its name is mangled differently.
+  PyObject* (*wrap)(TensorHandle tensor);
+} torch;
+
+template <class Function>
+void find(const char* name, Function& function) {
+  function = reinterpret_cast<Function>(torch_abi::find(name));
+}
+
+py::object result_of(PyObject* call) {
+  if (!call) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(call);
+}
+
+bool is_plain(py::handle object) {
+  const PyTypeObject* type = Py_TYPE(object.ptr());
+  return type == torch.tensor_type || type == torch.parameter_type;
+}
+
+const char* read_memory(py::handle tensor, const char* name, Argument& argument) {
+  // A subclass may mean something other than its memory.
+  if (!is_plain(tensor)) return "is not a plain tensor";
+  // In torch 2.11 to 2.13, the at::Tensor is the first field of the Python object.
+  if (!torch.to_handle) return torch_abi::read(tensor.ptr() + 1, name, argument);
+  TensorHandle handle;
+  if (torch.to_handle(tensor.ptr(), &handle) != 0) return "is not a plain tensor";
+  return torch_abi::read(OwnedHandle(handle, torch_abi::release).get(), name, argument);
+}
+
+// Allocating through Python takes as long as a whole step of a small GRU. But only that way tells
+// why an allocation fails, so this one is for small CPU tensors. Null for any other.
+py::object new_small_tensor(Argument& argument) {
+  constexpr int64_t kMaxValues = 1 << 18;
+  int64_t values = 1;
+  for (int i = 0; i < argument.rank; ++i) values *= std::min(argument.shape[i], kMaxValues + 1);
+  if (values > kMaxValues || argument.device.type != DeviceType::cpu) return {};
+  const OwnedHandle handle(torch_abi::allocate(argument), torch_abi::release);
+  PyObject* object = nullptr;
+  if (handle && torch.to_object) {
+    torch.to_object(handle.get(), nullptr, &object);
+  } else if (handle && torch.wrap) {
+    return result_of(torch.wrap(handle.get()));
+  }
+  return py::reinterpret_steal<py::object>(object);
+}
+
+py::tuple tuple_of(const int64_t* values, int count) {
+  py::tuple tuple(count);
+  for (int i = 0; i < count; ++i) tuple[i] = values[i];
+  return tuple;
+}
+
+}  // namespace
+
+void load_torch() {
+  const py::module_ module = py::module_::import("torch");
+  const py::object tensor = module.attr("Tensor");
+  dlpack::load(tensor);
+  torch_abi::load(module.attr("_C").attr("__file__").cast<std::string>().c_str());
+  find("torch_tensor_from_pyobject", torch.to_handle);
+  find("torch_tensor_to_pyobject", torch.to_object);
+  find("_Z16THPVariable_WrapRKN2at10TensorBaseE", torch.wrap);
+
+  const auto keep = [](py::object object) { return object.release().ptr(); };
+  torch.tensor_type = reinterpret_cast<PyTypeObject*>(keep(tensor));
+  torch.parameter_type = reinterpret_cast<PyTypeObject*>(keep(module.attr("nn").attr("Parameter")));
+  torch.is_neg = keep(tensor.attr("is_neg"));
+  torch.empty_like = keep(module.attr("empty_like"));
+  torch.empty_strided = keep(module.attr("empty_strided"));
+  torch.device = keep(module.attr("device"));
+  py::handle* next = torch.dtypes;
+  for (const char* name : {"float16", "bfloat16", "float32", "float64"}) {
+    *next++ = keep(module.attr(name));
+  }
+}
+
+const char* read_tensor(py::handle object, const char* name, Argument& argument) {
+  if (object.is_none()) return nullptr;
+  if (const char* problem = read_memory(object, name, argument)) return problem;
+  const py::object negated = result_of(PyObject_CallOneArg(torch.is_neg.ptr(), object.ptr()));
+  return negated.ptr() == Py_False ? nullptr : "is a lazily negated view";
+}
+
+Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed) {
+  Argument argument{shape.rank, {shape.size[0], shape.size[1], shape.size[2]}, device, {}};
+  argument.tensor.dtype = dtype;
+  int64_t span = 1;
+  for (int i = shape.rank - 1; i >= 0; --i) {
+    const int axis = transposed && i < 2 ? 1 - i : i;
+    argument.tensor.stride[3 - shape.rank + axis] = span;
+    span *= std::max<int64_t>(shape.size[axis], 1);
+  }
+  return argument;
+}
+
+py::object new_tensor(Argument& argument) {
+  if (py::object small = new_small_tensor(argument)) return small;
+  const bool on_cpu = argument.device.type == DeviceType::cpu;
+  py::object tensor = torch.empty_strided(
+      tuple_of(argument.shape, argument.rank),
+      tuple_of(argument.tensor.stride + 3 - argument.rank, argument.rank),
+      "dtype"_a = torch.dtypes[static_cast<int>(argument.tensor.dtype)],
+      "device"_a = on_cpu ? torch.device("cpu") : torch.device("cuda", argument.device.index));
+  if (read_memory(tensor, "a result", argument)) {
+    throw std::runtime_error("torch.empty_strided gave a tensor without memory");
+  }
+  return tensor;
+}
+
+py::object new_like(py::handle tensor) {
+  Argument given;
+  if (!read_memory(tensor, "a tensor", given)) {
+    const Shape shape{given.rank, {given.shape[0], given.shape[1], given.shape[2]}};
+    Argument same = dense(shape, given.tensor.dtype, given.device);
+    if (std::ranges::equal(same.tensor.stride, given.tensor.stride)) {
+      if (py::object small = new_small_tensor(same)) return small;
+    }
+  }
+  return result_of(PyObject_CallOneArg(torch.empty_like.ptr(), tensor.ptr()));
+}
+
+}  // namespace fused_gru::python

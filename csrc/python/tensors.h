@@ -1,0 +1,27 @@
+// Between torch's tensors as Python objects and the core's arguments.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "core/validation.h"
+
+namespace fused_gru::python {
+
+// Finds torch's entry points. Call it once, before anything else here or in core/host.h.
+void load_torch();
+
+// Fills in `argument`, or returns why the kernels cannot read the object as it is. None is an
+// absent tensor. Throws std::runtime_error for a tensor that is larger than its storage.
+const char* read_tensor(pybind11::handle object, const char* name, Argument& argument);
+
+// Describes a dense tensor that has no memory yet. With `transposed`, its second dimension is the
+// outermost in memory.
+Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed = false);
+
+// Allocates that tensor, and fills in its data.
+pybind11::object new_tensor(Argument& argument);
+
+// torch.empty_like(tensor).
+pybind11::object new_like(pybind11::handle tensor);
+
+}  // namespace fused_gru::python

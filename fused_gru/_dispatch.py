@@ -1,0 +1,179 @@
+"""The router: decides what computes a call, once and before anything runs, and then runs it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from . import (
+    _autocast,
+    _autograd,
+    _batch_norm,
+    _checks,
+    _gpu,
+    _kernels,
+    _layouts,
+    _lowering,
+    _onnx,
+    _operators,
+    _reference,
+    _torch_gru,
+)
+from ._call import Call, is_standard
+from ._torch_internals import (
+    PLAIN_TYPES,
+    is_any_autocast_enabled,
+    is_captured,
+    is_placeholder,
+    is_plain_eager,
+    is_tracing,
+    is_transformed,
+    never_a_graph,
+)
+
+
+class Route(NamedTuple):
+    name: str
+    reason: str
+
+
+NATIVE = Route("native", "no gradient is needed")  # the kernels
+AUTOGRAD = Route("autograd", "a gradient is needed")  # the same inside an autograd Function
+OPERATOR = "operator"  # the same as a registered operator
+ONNX = "onnx"  # standard GRU nodes
+REFERENCE = "reference"  # _reference.py
+TORCH = "torch"  # torch's own GRU
+
+
+@never_a_graph
+def run(call: Call) -> tuple[Any, Any]:
+    """The output and h_n of a call as the user made it. Its input may be a PackedSequence."""
+    input: Any = call.input
+    route, call, descriptor = choose(call)
+    output: Any
+    statistics = None
+    if descriptor is not None and not _lowering.is_needed(call):
+        output, h_n = _run_kernels(route, call, descriptor)
+    elif route.name == TORCH:
+        output, h_n = (_torch_gru.run_cell(call), None) if call.cell else _torch_gru.run_layer(call)
+    elif route.name == REFERENCE:
+        output, h_n, statistics = _reference.run(_batch_norm.with_own_statistics(call))
+    else:
+        output, h_n = _lowering.run(call, lambda part: _run_fused(route, part))
+    if isinstance(input, PackedSequence):
+        _, batch_sizes, order, inverse = input
+        output = PackedSequence(output, batch_sizes, order, inverse)
+        h_n = h_n if inverse is None else h_n.index_select(1, inverse)
+    if statistics is not None:
+        _batch_norm.commit(call, statistics)  # last, so that a call that fails changes nothing
+    return output, h_n
+
+
+def _run_fused(route: Route, call: Call) -> tuple[Tensor, Any]:
+    """Runs a call that needs no lowering."""
+    if route.name == OPERATOR:
+        return _operators.run(call)
+    if route.name == ONNX:
+        return _onnx.emit(call)
+    return _run_kernels(route, call, _kernels.accepted(_kernels.backend(call.input).read(call)))
+
+
+def _run_kernels(route: Route, call: Call, descriptor: Any) -> tuple[Tensor, Any]:
+    kernels = _kernels.backend(call.input)
+    if route is NATIVE:
+        return kernels.forward(descriptor, False, None)[:2]
+    return _autograd.record(call, kernels.forward, descriptor)
+
+
+def choose(call: Call) -> tuple[Route, Call, Any]:
+    """The route, the call as that route takes it, and the kernels' descriptor if they have one.
+
+    Raises for a call that no route can take.
+    """
+    if isinstance(call.input, PackedSequence):
+        call = _unpacked(call, call.input)
+    elif call.lengths is not None or call.resets is not None:
+        call = _checks.with_clean_extras(call)
+    cast = _autocast.prepared(call) if is_any_autocast_enabled() else call
+    input, refusal = cast.input, None
+    if (
+        type(input) in PLAIN_TYPES
+        and is_plain_eager()
+        and (input.is_cpu or (input.is_cuda and _gpu.refusal(input) is None))
+    ):
+        found = _kernels.backend(input).read(cast)
+        if isinstance(found, str):
+            refusal = found
+        elif not (call.norm == "batch" and call.training):
+            return AUTOGRAD if _autograd.is_needed(cast) else NATIVE, cast, found
+    _checks.check(call)
+    route = _indirect_route(cast, refusal)
+    # torch's own GRU follows autocast by itself, and an ONNX graph has none.
+    return route, call if route.name in (TORCH, ONNX) else cast, None
+
+
+def _indirect_route(call: Call, refusal: str | None) -> Route:
+    """For a checked call that the kernels have refused, or that must not go straight to them."""
+    input, unfused = call.input, TORCH if is_standard(call) else REFERENCE
+    if is_tracing():
+        return Route(unfused, "torch.jit.trace cannot see into the kernels")
+    if (opaque := _opaque_subclass(call)) is not None:
+        return Route(unfused, f"{opaque} implements only torch's own operators")
+    if (irregularity := _checks.irregularity(call)) is not None:
+        if unfused != TORCH:
+            raise RuntimeError(irregularity)
+        return Route(TORCH, irregularity)
+    if call.norm == "batch" and call.training:
+        return Route(REFERENCE, "batch norm trains step by step")
+    if is_transformed():
+        return Route(REFERENCE, "forward AD or a torch.func transform is active")
+    if input.dtype not in _kernels.DTYPES or input.layout != torch.strided:
+        return Route(unfused, f"there are no kernels for {input.layout} {input.dtype}")
+    if call.weights[0].numel() == 0:
+        return Route(unfused, "there are no inputs or no units")
+    if is_captured() and torch.onnx.is_in_onnx_export():
+        if _onnx.can_express(call):
+            return Route(ONNX, "the model is being exported")
+        return Route(REFERENCE, "ONNX's GRU cannot express this call")
+    if not input.is_cpu:
+        lack = _gpu.refusal(input) if input.is_cuda else f"there are no kernels for {input.device}"
+        if lack is not None:
+            return Route(unfused, lack)
+    if is_captured():
+        return Route(OPERATOR, "a compiler or a dispatch mode is active")
+    # torch's dispatcher turns negated views, lazy zeros and the like into plain tensors.
+    return Route(OPERATOR, refusal or f"{type(input).__name__} is a tensor subclass")
+
+
+def _opaque_subclass(call: Call) -> str | None:
+    """The name of a tensor subclass in the call that would not know what to do with our operator.
+
+    Those are the wrappers, which implement each operator themselves, and weights that intercept
+    torch's functions, as those for per-sample gradients do.
+    """
+    for i, tensor in enumerate((call.input, call.hx, *call.weights)):
+        kind: Any = type(tensor)
+        if tensor is None or kind in PLAIN_TYPES or is_placeholder(tensor):
+            continue
+        hooks = ["__torch_dispatch__"] if i < 2 else ["__torch_dispatch__", "__torch_function__"]
+        own = [
+            base for base in kind.__mro__ if issubclass(base, Tensor) and base not in PLAIN_TYPES
+        ]
+        if any(hook in vars(base) for base in own for hook in hooks):
+            return str(kind.__name__)
+    return None
+
+
+def _unpacked(call: Call, packed: PackedSequence) -> Call:
+    """The call on a packed sequence's data, with hx in the order of its sorted sequences."""
+    if call.lengths is not None or call.resets is not None:
+        raise ValueError("a PackedSequence takes neither lengths nor resets")
+    data, batch_sizes, order, _ = packed
+    hx = call.hx if call.hx is None or order is None else call.hx.index_select(1, order)
+    call = call._replace(input=data, hx=hx, batch_sizes=batch_sizes, batch_first=False)
+    if hx is not None or is_plain_eager():
+        return call
+    # A graph needs the batch as a size, and a trace as a tensor, to see where it comes from.
+    batch: Any = order.size(0) if order is not None and is_captured() else batch_sizes[0]
+    return call._replace(hx=_layouts.zero_state(call, batch))

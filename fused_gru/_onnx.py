@@ -1,0 +1,46 @@
+"""Layers as ONNX's standard GRU node, for the torch.export-based exporter."""
+
+import torch
+from torch import Tensor
+
+from . import _layouts
+from ._call import Call, directions, weights_per_cell
+
+
+def swap_gates(tensor: Tensor) -> Tensor:
+    """Between torch's order of rows, r, z, n, and that of ONNX and Keras, z, r, n."""
+    first, second, candidate = tensor.chunk(3)
+    return torch.cat([second, first, candidate])
+
+
+def can_express(call: Call) -> bool:
+    masked = call.training and call.recurrent_dropout > 0
+    return call.norm != "layer" and call.resets is None and call.batch_sizes is None and not masked
+
+
+def emit(call: Call) -> tuple[Tensor, Tensor]:
+    """The output and h_n of a call that needs no lowering, from one node for each layer."""
+    input, hx = _layouts.time_major(call, call.input), _layouts.initial_state(call)
+    weights = [swap_gates(weight).to(input.dtype) for weight in call.weights]
+    count, each, lengths = directions(call), weights_per_cell(call), call.lengths
+    steps, batch, hidden = *input.shape[:2], hx.shape[2]
+    finals = []
+    for first in range(0, hx.shape[0], count):
+        own, state = weights[first * each : (first + count) * each], hx[first : first + count]
+        weight_ih, weight_hh, *biases = (torch.stack(own[i::each]) for i in range(each))
+        bias = torch.cat(biases, 1) if biases else None
+        output, final = torch.onnx.ops.symbolic_multi_out(
+            "GRU",
+            [input, weight_ih, weight_hh, bias, None if lengths is None else lengths.int(), state],
+            {
+                "hidden_size": hidden,
+                "direction": "bidirectional" if call.bidirectional else "forward",
+                "linear_before_reset": int(call.reset_after),
+            },
+            dtypes=[input.dtype] * 2,
+            shapes=[[steps, count, batch, hidden], [count, batch, hidden]],
+        )
+        input = output.transpose(1, 2).flatten(2)
+        # ONNX leaves the final state of an empty sequence open.
+        finals.append(final if lengths is None else torch.where(lengths[:, None] > 0, final, state))
+    return _layouts.as_output(call, input), _layouts.as_state(call, torch.cat(finals))

@@ -1,0 +1,10 @@
+// The kernels with AVX-512's shapes, in instructions that any processor has.
+#include "python/bindings.h"
+
+namespace fused_gru::cpu::wide {
+extern const InstructionSet kKernels;
+}
+
+PYBIND11_MODULE(_cpu_wide, module) {
+  fused_gru::python::bind_instruction_set(module, fused_gru::cpu::wide::kKernels);
+}
