@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from . import (
@@ -172,7 +173,7 @@ def _unpacked(call: Call, packed: PackedSequence) -> Call:
     data, batch_sizes, order, _ = packed
     hx = call.hx if call.hx is None or order is None else call.hx.index_select(1, order)
     call = call._replace(input=data, hx=hx, batch_sizes=batch_sizes, batch_first=False)
-    if hx is not None or is_plain_eager():
+    if hx is not None or not (is_tracing() or is_compiling() or is_placeholder(batch_sizes)):
         return call
     # A graph needs the batch as a size, and a trace as a tensor, to see where it comes from.
     batch: Any = order.size(0) if order is not None and is_captured() else batch_sizes[0]

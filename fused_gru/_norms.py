@@ -13,9 +13,8 @@ def _is_silent(variance: Tensor) -> Tensor:
     return variance <= 1e-10
 
 
-def layer_norm(product: Tensor, hidden: int) -> Tensor:
-    """Normalises the units of each gate."""
-    gates = product.unflatten(1, (-1, hidden))
+def layer_norm(gates: Tensor) -> Tensor:
+    """Normalises the units of each gate, from (B, gates, H) to (B, gates * H)."""
     centred = gates - gates.mean(2, keepdim=True)
     variance = (centred * centred).mean(2, keepdim=True)
     normalised = centred * scale_of(variance)

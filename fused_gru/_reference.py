@@ -72,7 +72,12 @@ def _rows(cell: CellWeights, start: int, end: int) -> CellWeights:
 
 
 def _recurrent(
-    call: Call, operand: Tensor, rows: CellWeights, alive: Tensor | None, seen: list[Tensor]
+    call: Call,
+    operand: Tensor,
+    rows: CellWeights,
+    gates: int,
+    alive: Tensor | None,
+    seen: list[Tensor],
 ) -> Tensor:
     """N(W_h operand) + b_h. In training, batch norm appends its statistics to `seen`."""
     weight, bias, gain = rows.weight_hh, rows.bias_hh, rows.gain
@@ -81,7 +86,7 @@ def _recurrent(
         return operand.mm(weight) if bias is None else torch.addmm(bias, operand, weight)
     product = widened(operand.mm(weight))  # narrow under autocast
     if mean is None or variance is None:
-        normalised = _norms.layer_norm(product, operand.size(1))
+        normalised = _norms.layer_norm(product.unflatten(1, (gates, operand.size(1))))
     elif call.training:
         assert alive is not None
         normalised, statistics = _norms.batch_norm(product, alive, mean, variance)
@@ -123,13 +128,15 @@ def _direction(
         if alive is not None:
             previous = previous.masked_fill(~alive, 0)
         operand = previous if mask is None else previous * mask
-        terms = _recurrent(call, operand, first, alive, first_seen).chunk(first_gates, 1)
+        terms = _recurrent(call, operand, first, first_gates, alive, first_seen).chunk(
+            first_gates, 1
+        )
         reset = (reset_inputs[t] + terms[0]).sigmoid_()
         update = 1 - reset if call.coupled_gates else (update_inputs[t] + terms[1]).sigmoid_()
         if call.reset_after:
             recurrent = reset * terms[-1]
         else:
-            recurrent = _recurrent(call, reset * operand, second, alive, second_seen)
+            recurrent = _recurrent(call, reset * operand, second, 1, alive, second_seen)
         candidate = (candidate_inputs[t] + recurrent).tanh_()
         following = (previous - candidate) * update + candidate
         state = following if alive is None else torch.where(alive, following, state)

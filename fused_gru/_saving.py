@@ -55,14 +55,14 @@ def split(needs: tuple[bool, ...], options: tuple[Any, ...], one_step: bool) -> 
     recurs = not (one_step and given["reset_after"]) or any(needs[1:first])
     unread = []
     for i in range(first, len(needs)):
-        start = i - (i - first) % per_layer  # of this layer's weights
-        owed_here = any(needs[: start + per_layer])
+        layer, cell = i - (i - first) % per_layer, i - (i - first) % len(names)  # where they start
+        owed_here = any(needs[:layer]) or any(needs[cell : cell + len(names)])
         reads = {
-            "weight_ih": needs[0] if start == first else any(needs[:start]),
+            "weight_ih": needs[0] if layer == first else any(needs[:layer]),
             "weight_hh": owed_here and recurs,
             "gain_hh": owed_here,
         }
-        if not reads.get(names[(i - first) % len(names)], False):
+        if not reads.get(names[i - cell], False):
             unread.append(i)
     read = [i for i in range(len(needs)) if i not in unread]
     joined = [*map((unread + read).index, range(len(needs)))]

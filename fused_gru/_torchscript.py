@@ -74,7 +74,7 @@ class ScriptableLayer(Scriptable):
         resets: Tensor | None,
         batch_sizes: Tensor | None,
     ) -> Call:
-        return Call(
+        return Call(  # type: ignore[call-arg]
             input,
             hx,
             self._flat_weights,

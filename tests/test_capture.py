@@ -87,6 +87,29 @@ def test_script_options(options, training):
 
 
 @needs_script
+@pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
+def test_a_scripted_plain_layer_is_torchs_and_goes_on_to_the_lite_interpreter(kind):
+    from torch.jit.mobile import _load_for_lite_interpreter
+
+    ours, theirs = map(Model, twins(kind))
+    scripted, input = torch.jit.script(ours.eval()), randn(4, 3)
+    graph = str(scripted.inlined_graph)
+    assert "aten::gru" in graph and "prim::Loop" not in graph
+    lite = _load_for_lite_interpreter(io.BytesIO(scripted._save_to_buffer_for_lite_interpreter()))
+    assert_same(lite(input), theirs(input))
+
+
+@needs_script
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_a_scripted_variant_goes_on_to_the_lite_interpreter(options):
+    from torch.jit.mobile import _load_for_lite_interpreter
+
+    model, arguments = Ragged(variant(**STACK, **options)).eval(), ragged_arguments()
+    file = io.BytesIO(torch.jit.script(model)._save_to_buffer_for_lite_interpreter())
+    assert_same(_load_for_lite_interpreter(file)(*arguments), model(*arguments))
+
+
+@needs_script
 def test_script_takes_the_current_weights():
     ours, theirs = twins()
     fused_gru.convert(model := Model(copy.deepcopy(theirs)))

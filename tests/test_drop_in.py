@@ -6,8 +6,10 @@ import pytest
 import torch
 from parity import assert_accurate
 from torch import nn
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
+from torch.testing._internal.two_tensor import TwoTensor
 from twins import STACK, assert_same, assert_twins_agree, loss, outcome, pack, randn, tensors, twins
 
 import fused_gru
@@ -196,6 +198,51 @@ def test_autocast(kernels, kind, dtypes):
     found = run(ours, arguments), run(theirs, arguments)
     assert_accurate(*found, run(theirs.double(), [t.double() for t in arguments]))
     assert kernels.passes == {"forward": 1, "backward": 1}
+
+
+@pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
+@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16], ids=str)
+def test_result_dtypes_under_autocast(kernels, kind, autocast):
+    dtypes = [*NARROW, torch.float16]
+    for weights, input, hx in product(dtypes, dtypes, [None, *dtypes]):
+        pair = twins(kind, dtype=weights)
+        state = hx and torch.randn(1 if kind == "GRU" else 4, 5, dtype=hx)
+        arguments = torch.randn(4, 3, dtype=input), state
+        with torch.autocast("cpu", autocast):
+            ours, theirs = ([t.dtype for t in tensors(layer(*arguments))] for layer in pair)
+        assert ours == theirs, (weights, input, hx)
+    assert kernels.passes["forward"] == 36
+
+
+@pytest.mark.parametrize(("inputs", "hidden"), [(3, 0), (0, 5)])
+@pytest.mark.parametrize("shape", [(), (4,)], ids=str)
+def test_cell_without_units_or_inputs(inputs, hidden, shape):
+    arguments = randn(*shape, inputs, grad=True), randn(*shape, hidden, grad=True)
+    pair = twins("GRUCell", inputs, hidden)
+    assert_twins_agree(pair, *arguments)
+    for options in {"reset_after": False}, {"norm": "layer"}, {"norm": "batch"}:
+        cell = fused_gru.GRUCell(inputs, hidden, **options).double()
+        assert cell(*arguments).shape == (*shape, hidden)
+
+
+@pytest.mark.parametrize("form", ["batch_first", "time-major", "packed"])
+def test_torchs_per_sample_gradients(form):
+    input, found = randn(4, 4, 3), []
+    input = pack_padded_sequence(input, [4, 3, 3, 1]) if form == "packed" else input
+    for layer in twins(**STACK, batch_first=form == "batch_first"):
+        call = call_for_per_sample_grads(layer, batch_size=4, batch_first=form != "time-major")
+        loss(call(input)).backward()
+        found.append([weight.grad_sample for weight in layer.parameters()])
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
+def test_a_subclass_that_wraps_tensors_gets_torchs_operators(kind):
+    input = TwoTensor(randn(4, 3), randn(4, 3))
+    with torch.no_grad():
+        ours, theirs = (tensors(layer(input))[0] for layer in twins(kind))
+    assert_same((ours.a, ours.b), (theirs.a, theirs.b))
+    assert fused_gru.explain(twins(kind)[0], input).startswith("torch route (TwoTensor")
 
 
 @pytest.mark.parametrize("kind", ["GRU", "GRUCell"])

@@ -1,10 +1,14 @@
 """Bad input raises what torch's classes raise, or else an error that names the cause."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.flop_counter import FlopCounterMode
 from twins import STACK, pack, randn, twins
 
 import fused_gru
@@ -120,6 +124,18 @@ def test_irregular_weight(grad_mode, name, spoil):
     for layer in pair:
         setattr(layer, name, nn.Parameter(spoil(getattr(layer, name))))
     raised(pair, X, H)
+
+
+@pytest.mark.parametrize("name", ["bias_ih_l0", "bias_hh_l1_reverse", "weight_hh_l1"])
+@pytest.mark.parametrize("input", [X, X[0], PACKED], ids=["batched", "unbatched", "packed"])
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.5}, {"norm": "batch"}], ids=str)
+def test_a_weight_of_none_raises_on_every_route(grad_mode, options, input, name):
+    pair = fused_gru.GRU(3, 5, **STACK, **options).double(), twins(**STACK)[1]
+    for layer in pair:
+        setattr(layer, name, None)
+    for mode in nullcontext, forward_ad.dual_level, lambda: FlopCounterMode(display=False):
+        with mode():
+            assert name.partition("_l")[0] in raised(pair, input)[0]
 
 
 def test_irregular_weight_of_a_variant_is_named():

@@ -87,6 +87,26 @@ def test_packing_under_the_legacy_exporter():
     assert_runs_as(proto, theirs, torch.randn(6, 3, 3), torch.tensor([6, 5, 1]))
 
 
+class Carried(Model):
+    def forward(self, input, hx):
+        return self.layer(input, hx)
+
+
+@pytest.mark.parametrize("options", [{"bias": False}, STACK | {"batch_first": True}], ids=str)
+@pytest.mark.parametrize("carries", [False, True])
+def test_a_scripted_model_goes_on_to_standard_nodes(options, carries):
+    ours, theirs = map(Carried if carries else Model, twins(dtype=torch.float32, **options))
+    layer = ours.layer
+
+    def arguments(steps):
+        input = torch.randn((2, steps, 3) if layer.batch_first else (steps, 2, 3))
+        return (input, torch.randn(len(layer.all_weights), 2, 5))[: 1 + carries]
+
+    proto = export(torch.jit.script(ours.eval()), arguments(4), False, [(int(layer.batch_first),)])
+    assert gru_nodes(proto) == layer.num_layers
+    assert_runs_as(proto, theirs, *arguments(7))
+
+
 def test_options_that_onnx_has_stay_dynamic():
     model = Ragged(variant(dtype=torch.float32, recurrent_dropout=0.5, **STACK, **OPTIONS[-1]))
     example = torch.randn(4, 2, 3), torch.randn(4, 2, 5), torch.tensor([2, 4]), None
@@ -147,11 +167,9 @@ def test_the_onnx_packages_own_cases(kernels, name):
     with mock.patch.object(onnx_cases, "expect") as expect:
         getattr(onnx_cases.GRU, f"export_{name}")()
     (node,), case = expect.call_args
-    attributes = {attribute.name: attribute.i for attribute in node.attribute}
+    attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     X, *weights = copy.deepcopy(case["inputs"])
-    order = attributes.get("linear_before_reset", 0)
-    layer = fused_gru.GRU.from_onnx(*weights, linear_before_reset=order)
-    layer.batch_first = bool(attributes.get("layout"))
+    layer = fused_gru.GRU.from_onnx(*weights, **attributes)
     _, h_n = layer(torch.from_numpy(X))
     Y_h = torch.from_numpy(case["outputs"][-1])
     torch.testing.assert_close(h_n, Y_h.transpose(0, 1) if layer.batch_first else Y_h)
@@ -165,3 +183,25 @@ def test_from_onnx_names_a_bad_array(name, shape):
     shapes = {"W": (1, 15, 3), "R": (1, 15, 5), "B": (1, 30), name: shape}
     with pytest.raises(ValueError, match=f"{name} must have"):
         fused_gru.GRU.from_onnx(*map(np.zeros, shapes.values()))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("clip", 0.5),
+        ("direction", "reverse"),
+        ("direction", b"bidirectional"),
+        ("activations", [b"HardSigmoid", b"Tanh"]),
+        ("activations", ["Sigmoid", "Softsign"]),
+        ("hidden_size", 4),
+        ("layout", 2),
+        ("linear_after_reset", 1),
+    ],
+    ids=str,
+)
+def test_from_onnx_names_an_attribute_that_it_cannot_follow(name, value):
+    arrays = np.zeros((1, 15, 3)), np.zeros((1, 15, 5))
+    usual = {"direction": b"forward", "activations": [b"Sigmoid", b"Tanh"], "clip": None}
+    assert fused_gru.GRU.from_onnx(*arrays, **usual, activation_alpha=[]).hidden_size == 5
+    with pytest.raises(ValueError, match=name):
+        fused_gru.GRU.from_onnx(*arrays, **{name: value})

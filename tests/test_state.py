@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -34,15 +33,6 @@ def test_copies_keep_their_options_and_own_their_weights(duplicate, options):
     for tensor in layer.state_dict().values():
         tensor.zero_()
     assert_same(outcome(twin, input), expected)
-
-
-def test_layers_stored_by_release_0_1_still_open():
-    """The file holds layers with an input and their results. Never write it again."""
-    stored = torch.load(Path(__file__).parent / "data" / "layers-0.1.pt", weights_only=False)
-    assert len(stored) == 4
-    for layer, description, input, results in stored:
-        assert repr(layer) == description
-        assert_same(layer(input), results)
 
 
 @pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
@@ -100,58 +90,38 @@ def test_functional_call_leaves_nothing_behind(kernels):
     assert kernels.passes["backward"] == 2
 
 
-def test_options_show_in_repr():
-    layer = fused_gru.GRU(3, 5, 2, recurrent_dropout=0.25, norm="layer", residual=True)
-    assert repr(layer) == (
-        "GRU(3, 5, num_layers=2, recurrent_dropout=0.25, norm='layer', residual=True)"
-    )
-    cell = fused_gru.GRUCell(3, 5, reset_after=False, coupled_gates=True)
-    assert repr(cell) == "GRUCell(3, 5, reset_after=False, coupled_gates=True)"
+@pytest.mark.parametrize("before", [None, "parameter replaced", "registered"])
+@pytest.mark.parametrize("how", ["list", "item"])
+def test_assigned_flat_weights_take_effect_until_a_parameter_is_replaced(kernels, how, before):
+    input, fast, found = randn(4, 3), randn(15, 5, grad=True), []
+    for layer in twins():
+        torch.manual_seed(2)
+        if before:
+            CHANGES[before](layer, "weight_hh_l0")
+            layer(input)
+        if how == "list":
+            layer._flat_weights = [layer.weight_ih_l0, 2 * fast, *layer._flat_weights[2:]]
+        else:
+            layer._flat_weights[1] = 2 * fast
+        output = layer(input)[0]
+        layer.bias_ih_l0 = nn.Parameter(randn(15))
+        found.append((output, torch.autograd.grad(output.sum(), fast), layer(input)))
+    assert_same(*found)
+    assert kernels.passes["backward"] == 1
 
 
-@pytest.mark.parametrize("norm", ["layer", "batch"])
-@pytest.mark.parametrize("coupled", [False, True])
-@pytest.mark.parametrize(("kind", "suffix"), [("GRU", "_l0"), ("GRUCell", "")])
-def test_tensors_of_the_options(kind, suffix, coupled, norm):
-    rows = 10 if coupled else 15
-    starts = {"gain_hh": 0.1}
-    starts |= {"running_mean_hh": 0, "running_var_hh": 1} if norm == "batch" else {}
-    fresh = getattr(fused_gru, kind)(3, 5, norm=norm, coupled_gates=coupled)
-    used = variant(kind, norm=norm, coupled_gates=coupled, dtype=torch.float32)
-    used.reset_parameters()
-    for layer in fresh, used:
-        state = layer.state_dict()
-        for name, start in starts.items():
-            assert_same(state.pop(name + suffix), torch.full((rows,), float(start)))
-        assert [t.shape for t in state.values()] == [(rows, 3), (rows, 5), (rows,), (rows,)]
-        assert all(0 < t.std() < t.abs().max() <= 5**-0.5 for t in state.values())
+def test_assigned_flat_weights_under_compile():
+    pair, input, fast = twins(), randn(4, 3), randn(15, 5)
+    for layer in pair:
+        layer._flat_weights[1] = fast
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(allow_rnn=True):
+        compiled = torch.compile(pair[0], backend="aot_eager", fullgraph=True)
+        assert_same(compiled(input), pair[1](input))
 
 
-class Wrapped(fused_gru.GRU):
-    """Written for nn.GRU, with attributes that share their names with our options."""
-
-    def __init__(self):
-        super().__init__(3, 3, 2)
-        self.norm = nn.LayerNorm(3)
-        self.residual = True
-        self.recurrent_dropout = 0.5
-
-
-def test_a_subclass_keeps_its_own_attributes(kernels):
-    layer, theirs, input = Wrapped(), nn.GRU(3, 3, 2), torch.randn(4, 2, 3)
-    theirs.load_state_dict(layer.state_dict(), strict=False)
-    assert isinstance(layer.norm, nn.LayerNorm) and layer.residual is True
-    torch.testing.assert_close(layer(input), theirs(input))
-    assert kernels.passes["forward"] == 1
-
-
-def test_options_are_attributes():
-    layer = fused_gru.GRU(3, 3, norm="layer")
-    layer.recurrent_dropout = 0.5
-    assert (layer.norm, layer.recurrent_dropout, layer.residual) == ("layer", 0.5, False)
-    input = torch.randn(4, 8, 3)
-    assert not torch.equal(layer(input)[0], layer(input)[0])
-    with pytest.raises(ValueError, match="recurrent_dropout"):
-        layer.recurrent_dropout = 2
-    with pytest.raises(AttributeError, match="constructor"):
-        layer.norm = None
+def test_a_parametrised_layer_can_be_copied_after_a_call():
+    layer, input = parametrizations.weight_norm(twins()[0], "weight_hh_l0"), randn(4, 3)
+    layer._flat_weights = [weight.detach() for weight in layer._flat_weights]
+    expected = layer(input)
+    assert_same(copy.deepcopy(layer)(input), expected)

@@ -1,10 +1,8 @@
 """The options against oracles that share no code with the package."""
 
 import copy
-import os
 from itertools import pairwise
 
-import numpy as np
 import pytest
 import torch
 from parity import by_reference
@@ -281,37 +279,3 @@ def test_silence_leaves_the_gradients_of_the_weights_exact(norm):
         return torch.func.functional_call(layer, state, input)
 
     assert torch.autograd.gradcheck(run, [*layer.parameters()], fast_mode=True)
-
-
-@pytest.fixture(scope="module")
-def keras():
-    os.environ["KERAS_BACKEND"] = "torch"
-    import keras
-
-    return keras
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("reset_after", [False, True])
-@pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize("bias", [False, True])
-def test_from_keras(kernels, keras, reset_after, bidirectional, bias):
-    theirs = keras.layers.GRU(5, use_bias=bias, reset_after=reset_after, return_sequences=True)
-    theirs = keras.layers.Bidirectional(theirs) if bidirectional else theirs
-    input = torch.randn(4, 6, 3)
-    theirs.build(input.shape)
-    theirs.set_weights([0.5 * torch.randn(w.shape).numpy() for w in theirs.get_weights()])
-    ours = fused_gru.GRU.from_keras(theirs.get_weights(), reset_after=reset_after)
-    torch.testing.assert_close(ours(input)[0], theirs(input).cpu())
-    assert kernels.passes["forward"] == 1
-
-
-def test_from_keras_names_what_is_wrong():
-    weights = [np.zeros((3, 15)), np.zeros((5, 15)), np.zeros(15)]
-    assert fused_gru.GRU.from_keras(weights, reset_after=False).weight_ih_l0.dtype == torch.float64
-    with pytest.raises(ValueError, match="reset_after=True"):
-        fused_gru.GRU.from_keras(weights)
-    with pytest.raises(ValueError, match="got 1 arrays"):
-        fused_gru.GRU.from_keras(weights[:1])
-    with pytest.raises(ValueError, match="the kernel must have shape"):
-        fused_gru.GRU.from_keras([np.zeros((3, 20)), np.zeros((5, 20))])

@@ -1,0 +1,112 @@
+"""Batch norm in training: its gradients where sequences are alike, and its running statistics."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.checkpoint import checkpoint
+from twins import STACK, assert_same, loss, named_tensors, outcome, pack, randn, tensors, variant
+
+import fused_gru
+from fused_gru import _batch_norm
+
+KINDS = [{}, {"reset_after": False, "bias": False}, {"coupled_gates": True}]
+
+
+@pytest.mark.parametrize("options", [*KINDS, {"recurrent_dropout": 0.5}], ids=str)
+@pytest.mark.parametrize("batch", [2, 5])
+@pytest.mark.parametrize("tail", [0, 0.01, 1], ids=["silent", "quiet", "loud"])
+def test_gradients_stay_small_through_a_long_tail(tail, batch, options):
+    layer, input = fused_gru.GRU(10, 32, norm="batch", **options), torch.randn(1000, batch, 10)
+    input[50:] *= tail
+    layer(input)[1].square().mean().backward()
+    assert all(weight.grad.norm() < 100 for weight in layer.parameters())
+
+
+def ragged(layer, input):
+    return layer(input, None, [6, 4, 1])
+
+
+def twice_packed(layer, input):
+    return layer(pack(input, [6, 4, 1])), layer(pack(input, [2, 3, 5]))
+
+
+def alone_and_together(layer, input):
+    return layer(input[:, 0]), layer(input), layer(input[:, :1])
+
+
+def cell_on_a_changing_batch(cell, input):
+    return [cell(row[:count], cell(row[:count])) for row, count in zip(input, [1, 3, 1, 2] * 2)]  # noqa: B905
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("options", KINDS, ids=str)
+@pytest.mark.parametrize(
+    "use", [ragged, twice_packed, alone_and_together, cell_on_a_changing_batch]
+)
+def test_checkpointing_changes_nothing(use, options, reentrant):
+    kind, shape = ("GRUCell", {}) if use is cell_on_a_changing_batch else ("GRU", STACK)
+    layer, input, found = variant(kind, norm="batch", **shape, **options), randn(6, 3, 3), []
+    for checkpointed in False, True:
+        twin, leaf = copy.deepcopy(layer), input.clone().requires_grad_()
+
+        def segment(x, twin=twin):
+            return loss(use(twin, x))
+
+        for _ in range(2):
+            first, second = (
+                checkpoint(segment, x, use_reentrant=reentrant) if checkpointed else segment(x)
+                for x in (leaf, 1 * leaf)
+            )
+            (first + second).backward()
+        found.append(([t.grad for t in (leaf, *twin.parameters())], [*twin.buffers()]))
+    assert_same(*found)
+
+
+def test_checkpointing_around_a_compiled_layer():
+    layer, input, found = variant(norm="batch"), randn(3, 2, 3), []
+    torch._dynamo.reset()
+    for checkpointed in False, True:
+        twin = copy.deepcopy(layer)
+        with torch._dynamo.config.patch(allow_rnn=True):
+            compiled = torch.compile(twin, backend="aot_eager", fullgraph=True)
+            arguments = input, None, torch.tensor([3, 1])
+            if checkpointed:
+                loss(checkpoint(compiled, *arguments, use_reentrant=False)).backward()
+            else:
+                loss(twin(*arguments)).backward()
+        found.append([weight.grad for weight in twin.parameters()])
+    assert_same(*found)
+
+
+def test_what_is_kept_for_checkpoints_is_bounded(monkeypatch):
+    monkeypatch.setattr(_batch_norm, "_MAX_BYTES", 20_000)
+    cell = variant("GRUCell", norm="batch")
+    for _ in range(100):
+        cell(randn(3))
+    assert 0 < len(_batch_norm._seen) < 20
+
+
+@pytest.mark.parametrize("name", ["gain_hh_l0", "bias_hh_l0", "running_var_hh_l0"])
+@pytest.mark.parametrize("lengths", [None, [6, 4, 1]], ids=str)
+def test_strided_tensors(name, lengths):
+    layer, input = variant(norm="batch"), randn(6, 3, 3)
+    strided = copy.deepcopy(layer)
+    tensor = getattr(strided, name)
+    tensor.data = torch.stack([tensor.data, torch.full_like(tensor, 7)], 1)[:, 0]
+    assert_same(*(outcome(module, input, None, lengths) for module in (strided, layer)))
+    assert_same(named_tensors(strided), named_tensors(layer))
+
+
+def test_a_call_that_fails_late_leaves_the_statistics():
+    layer, input = variant(norm="batch", dropout=0.5, **STACK), randn(6, 3, 3)
+    before = copy.deepcopy([*layer.buffers()])
+    data, sizes, order, _ = pack(input, [6, 4, 1])
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        layer(PackedSequence(data, sizes, order, torch.tensor([0, 1, 7])))
+    with mock.patch.object(torch, "dropout", side_effect=MemoryError), pytest.raises(MemoryError):
+        layer(input)
+    assert_same([*layer.buffers()], before)
+    assert tensors(layer(input)) and not torch.equal(layer.running_mean_hh_l0, before[0])

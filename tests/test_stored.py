@@ -1,0 +1,48 @@
+"""What earlier releases stored. Never write the files in data/ again."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from twins import assert_same, outcome, randn, tensors
+
+import fused_gru
+
+DATA = Path(__file__).parent / "data"
+
+
+def stored(name):
+    return torch.load(DATA / name, weights_only=False)
+
+
+def test_layers_stored_by_release_0_1_still_open():
+    layers = stored("layers-0.1.pt")
+    assert len(layers) == 4
+    for layer, description, input, results in layers:
+        assert repr(layer) == description
+        assert_same(layer(input), results)
+
+
+@pytest.mark.parametrize("index", range(6))
+def test_modules_and_state_dicts_of_format_1(index):
+    case = stored("format-1.pt")[index]
+    built = getattr(fused_gru, case["kind"])(2, 3, dtype=torch.float64, **case["options"]).eval()
+    built.load_state_dict(case["state"])
+    for layer in case["module"], copy.deepcopy(case["module"]), built:
+        assert repr(layer) == repr(built)
+        assert vars(layer).keys() == vars(built).keys() or torch.__version__[:4] != "2.13"
+        assert_same(layer(case["input"]), case["results"])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote them")
+@pytest.mark.parametrize(("name", "index"), [("plain", 3), ("variant", 0)])
+def test_exported_programs_of_format_1(kernels, name, index):
+    case, program = stored("format-1.pt")[index], torch.export.load(DATA / f"format-1-{name}.pt2")
+    longer = randn(9, 3, 2, grad=True)
+    for module in program.module(), program.run_decompositions().module():
+        kernels.passes.clear()
+        assert_same(tensors(module(case["input"])), tensors(case["results"]))
+        assert kernels.passes["forward"] > 0
+        found, expected = outcome(module, longer), outcome(case["module"], longer)
+        assert_same((found[0], found[1][0]), (expected[0], expected[1][0]))
