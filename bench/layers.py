@@ -15,10 +15,23 @@ from .runtimes import Run, repeating
 from .suites import VARIANTS, Row
 
 
-def _loop(layer: Any, input: Tensor, hx: Any, lengths: Any = None, resets: Any = None) -> Any:
+def _loop(
+    layer: Any,
+    input: Tensor,
+    hx: Any,
+    lengths: Any = None,
+    resets: Any = None,
+    update_scale: Any = None,
+    state_scale: Any = None,
+) -> Any:
     """What one writes for a variant without this package: one direction, projected up front."""
     steps, batch, hidden = *input.shape[:2], layer.hidden_size
     split = (1 if layer.coupled_gates else 2) * hidden
+
+    activation = getattr(torch, layer.nonlinearity)
+    update_scales, state_scales = (
+        s if s is None else s.unbind() for s in (update_scale, state_scale)
+    )
 
     def recurrent(state: Tensor, weight: Tensor, bias: Tensor, *norm: Tensor) -> Tensor:
         if layer.norm is None:
@@ -36,6 +49,7 @@ def _loop(layer: Any, input: Tensor, hx: Any, lengths: Any = None, resets: Any =
         outputs = []
         for t, projected in zip(range(steps), F.linear(input, weight_ih, bias_ih), strict=True):
             previous = state if resets is None else state * ~resets[t, :, None]
+            previous = previous if state_scales is None else previous * state_scales[t]
             operand = previous if mask is None else previous * mask
             gate_input, candidate_input = projected.split(split, 1)
             if layer.reset_after:
@@ -48,7 +62,13 @@ def _loop(layer: Any, input: Tensor, hx: Any, lengths: Any = None, resets: Any =
                 term = reset * term
             else:
                 term = recurrent(reset * operand, weights[1], biases[1])
-            following = torch.lerp(torch.tanh(candidate_input + term), previous, update)
+            following = torch.lerp(activation(candidate_input + term), previous, update)
+            if update_scales is not None:
+                following = torch.lerp(previous, following, update_scales[t])
+            elif layer.zoneout and layer.training:
+                following = previous.where(torch.rand_like(previous) < layer.zoneout, following)
+            elif layer.zoneout:
+                following = torch.lerp(following, previous, layer.zoneout)
             state = following if lengths is None else following.where(lengths[:, None] > t, state)
             outputs.append(state)
         input = torch.stack(outputs) + input if layer.residual and index else torch.stack(outputs)
@@ -80,9 +100,13 @@ def _call(row: Row, contender: str) -> tuple[Callable[..., Any], tuple[Any, ...]
         extras = (row.steps - lengths % 2,)
     elif way == "resets":
         extras = (None, torch.rand(row.steps, row.batch) < 0.02)
+    elif "_scale_" in way:
+        scale = torch.rand(row.steps, row.batch, 1 if way.endswith("1") else row.hidden)
+        extras = (*[None] * (2 + way.startswith("state")), scale.requires_grad_(row.training))
     given: Any = pack_padded_sequence(input, lengths, False, False) if way == "packed" else input
     sources = [(given.data if way == "packed" else given).requires_grad_(row.training)]
     sources += layer.train(row.training).parameters()
+    sources += extras[-1:] if "_scale_" in way else ()
     # Training starts from zeros; inference, and a cell, carry a state.
     arguments = given, None if row.training and way != "cell" else hx, *extras
 

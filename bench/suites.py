@@ -81,7 +81,8 @@ WAYS = (
 # Ways with 16 bits, which are also timed against float32.
 NARROW = ("bfloat16", "autocast", "float16")
 
-# Constructor options; `lengths` and `resets` are arguments of the call.
+# Constructor options. Those without any are arguments of the call: a scale has one value for all
+# units, or one for each.
 VARIANTS: dict[str, dict[str, Any]] = {
     "resets": {},
     "lengths": {},
@@ -91,6 +92,12 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "reset_before": {"reset_after": False},
     "layer_norm": {"norm": "layer"},
     "batch_norm": {"norm": "batch"},
+    "zoneout": {"zoneout": 0.15},
+    "relu": {"nonlinearity": "relu"},
+    "update_scale_1": {},
+    "update_scale_H": {},
+    "state_scale_1": {},
+    "state_scale_H": {},
 }
 
 
@@ -133,7 +140,7 @@ def _variants() -> list[Row]:
         )
         for training in (True, False)
         for way in VARIANTS
-        for row in (_FORECAST, _RL, _MEDIUM)
+        for row in (_FORECAST, _RL, _MEDIUM, *(_STREAMS if way == "coupled_gates" else ()))
     ]
 
 

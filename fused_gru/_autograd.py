@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _kernels, _reference, _saving, _torch_internals
 from ._call import Call, differentiable, gradients
+from ._layouts import is_one_step
 from ._torch_internals import is_batched_gradient, is_plain_eager, versions
 
 Incoming = Sequence[Tensor | None]  # the gradients of the output and h_n
@@ -22,8 +23,8 @@ def is_needed(call: Call) -> bool:
     return any(tensor is not None and tensor.requires_grad for tensor in differentiable(call))
 
 
-def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tensor, Any]:
-    """The output and h_n of forward(argument, True, None), which runs the call and saves.
+def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tensor, Any, Any]:
+    """Runs forward(argument, True, None), and returns its results but for what it saved.
 
     Backward must see the values that forward saw, even after `tensor.data = ...`. So it is given
     aliases of the tensors, which keep their memory and still notice edits in place.
@@ -46,13 +47,11 @@ def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tens
 
 class FusedStack(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, job: tuple[Any, ...], *sources: Tensor | None) -> tuple[Any, Any]:
+    def forward(context: Any, job: tuple[Any, ...], *sources: Tensor | None) -> tuple[Any, ...]:
         call, forward, argument, aliases = job
-        output, h_n, saved = forward(argument, True, None)
+        output, h_n, statistics, saved = forward(argument, True, None)
         options = _saving.options_of(call)
-        split = _saving.split(
-            context.needs_input_grad[1:], options, call.cell or _is_one_step(call)
-        )
+        split = _saving.split(context.needs_input_grad[1:], options, is_one_step(call))
         # Lengths and the like are small, and programs refill them for the next batch.
         constants = [t if t is None else t.clone() for t in _saving.constants_of(call)]
         # Never the output, which the caller may change in place.
@@ -61,13 +60,15 @@ class FusedStack(torch.autograd.Function):
         # Editing a weight that backward does not read is no error, so autograd does not see those.
         unread = split.unread(aliases)
         context.state = options, split, unread, versions(unread)
-        return output, h_n
+        if statistics is not None:
+            context.mark_non_differentiable(statistics)
+        return output, h_n, statistics
 
     @staticmethod
     @_torch_internals.never_a_graph
-    def backward(context: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        needs, (grad_output, grad_h_n) = context.needs_input_grad[1:], incoming
-        if grad_output is None and grad_h_n is None:
+    def backward(context: Any, *grads_of_results: Any) -> tuple[Tensor | None, ...]:
+        needs, incoming = context.needs_input_grad[1:], grads_of_results[:2]
+        if incoming[0] is None and incoming[1] is None:
             return (None,) * (1 + len(needs))
         options, split, unread, _ = context.state
         tensors = unread + context.saved_tensors
@@ -97,12 +98,6 @@ class FusedStack(torch.autograd.Function):
 
 
 _apply = _torch_internals.plain_apply(FusedStack)
-
-
-def _is_one_step(call: Call) -> bool:
-    shape = call.input.shape
-    steps = shape[call.batch_first and len(shape) == 3]
-    return type(steps) is int and steps == 1  # a symbolic length may be any
 
 
 def _needs_reference(incoming: Incoming, eager: bool) -> bool:

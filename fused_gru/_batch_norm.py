@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _layouts, _reference
 from ._call import Call, weights_per_cell
-from ._torch_internals import is_inside_backward, is_tracing, is_transformed, never_a_graph
+from ._torch_internals import are_transforms_active, is_inside_backward, is_tracing, never_a_graph
 
 # The statistics that recent calls saw, oldest first, up to this many bytes in all.
 _MAX_BYTES = 32 << 20
@@ -62,7 +62,7 @@ def with_own_statistics(call: Call) -> Call:
     places = [i for i in range(len(weights)) if i % count >= count - 2]
     running = [weights[i] for i in places]
     ragged = call.lengths is not None or call.batch_sizes is not None
-    if (ragged or _layouts.batch_size(call) == 1) and not (is_tracing() or is_transformed()):
+    if (ragged or _layouts.batch_size(call) == 1) and not (is_tracing() or are_transforms_active()):
         copies = torch.ops.fused_gru.statistics_as_first_seen(running)
     else:
         copies = torch.stack(running)

@@ -22,6 +22,8 @@ class Call(NamedTuple):
     weights: list[Tensor]  # for each cell, the tensors that `weight_names` lists
     lengths: Tensor | None = None  # (B,)
     resets: Tensor | None = None  # the input's shape without its features
+    update_scale: Tensor | None = None  # the input's shape, with 1 or H features
+    state_scale: Tensor | None = None  # the same
 
     # As in nn.GRU.
     bias: bool = True
@@ -37,10 +39,13 @@ class Call(NamedTuple):
     norm: str | None = None
     coupled_gates: bool = False
     residual: bool = False
+    zoneout: float = 0.0
+    nonlinearity: str = "tanh"
 
     # Filled in on the way to the kernels.
     batch_sizes: Tensor | None = None  # of a PackedSequence, whose data is then the input
     masks: Tensor | None = None  # recurrent dropout, already scaled, in the shape of hx
+    zoneout_seeds: Tensor | None = None  # (L*D,) int64, in training: see _zoneout.py
     mixed_dtypes: bool = False  # whether floating tensors may differ in dtype
     bfloat16_autocast: bool = False  # whether the CPU may round operands to bfloat16
 
@@ -48,6 +53,7 @@ class Call(NamedTuple):
 class Results(NamedTuple):
     output: Tensor
     h_n: Tensor | None = None  # a cell's step has none: its output is the next state
+    statistics: Tensor | None = None  # (L*D, 2, 3H): batch norm's next running mean and variance
     saved: Tensor | None = None  # for the fused backward
 
 
@@ -59,6 +65,8 @@ class Gradients(NamedTuple):
     weights: Sequence[Tensor | None]
     input: Tensor | None
     hx: Tensor | None
+    update_scale: Tensor | None
+    state_scale: Tensor | None
 
 
 _FIELDS = Call._fields
@@ -66,13 +74,15 @@ OPTIONS = {
     name: Call._field_defaults[name]
     for name in _FIELDS[_FIELDS.index("reset_after") : _FIELDS.index("batch_sizes")]
 }
-# The call's tensors beside its weights: all, those with a gradient, and those with a value for each
-# step and sequence.
+# The call's tensors beside its weights: all, those with a gradient, those with a value for each
+# step and sequence, and those whose first dimension is L*D.
 TENSORS = tuple(
     name for name, kind in Call.__annotations__.items() if kind in (Tensor, Tensor | None)
 )
 DIFFERENTIABLE = Gradients._fields[3:]
-PER_STEP = ("input", "resets")
+PER_STEP = ("input", "resets", "update_scale", "state_scale")
+PER_CELL = ("hx", "masks", "zoneout_seeds")
+SCALES = ("update_scale", "state_scale")
 
 differentiable = attrgetter(*DIFFERENTIABLE)
 
@@ -112,13 +122,24 @@ def cell_count(call: Call) -> int:
     return len(call.weights) // weights_per_cell(call)
 
 
+def has_extras(call: Call) -> bool:
+    """Whether it has an argument that nn.GRU's `forward` lacks."""
+    return not (
+        call.lengths is None
+        and call.resets is None
+        and call.update_scale is None
+        and call.state_scale is None
+    )
+
+
 def is_standard(call: Call) -> bool:
     """Whether torch's own GRU computes the same."""
     return (
         call.reset_after
         and call.norm is None
-        and call.lengths is None
-        and call.resets is None
+        and call.zoneout == 0
+        and call.nonlinearity == "tanh"
+        and not has_extras(call)
         and not (call.coupled_gates or call.residual)
         and not (call.training and call.recurrent_dropout > 0)
     )

@@ -4,13 +4,11 @@ The core validates every call whose tensors it can read. These checks run only f
 explain a call that it refused, and for tensors without memory, such as a compiler's.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from . import _autocast, _layouts, _torch_internals
-from ._call import Call, cell_count, directions, weight_names
+from ._call import DIFFERENTIABLE, Call, cell_count, directions, weight_names
 
 
 def check_ranks(call: Call) -> None:
@@ -71,6 +69,17 @@ def check_layer_shapes(call: Call, batch: int) -> None:
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
 
 
+def _check_scale_shape(call: Call, scale: Tensor | None, name: str) -> None:
+    if scale is None:
+        return
+    leading, hidden = list(call.input.shape[:-1]), call.weights[1].shape[-1]
+    if list(scale.shape[:-1]) != leading or (scale.size(-1) != hidden and scale.size(-1) != 1):
+        raise ValueError(
+            f"{name} must have the input's shape with 1 or {hidden} as the last size, "
+            f"{leading + [1]} or {leading + [hidden]}, got {list(scale.shape)}"  # noqa: RUF005
+        )
+
+
 def check_extra_shapes(call: Call) -> None:
     """Those of the arguments that nn.GRU lacks. Compiles under TorchScript."""
     lengths, resets, leading = call.lengths, call.resets, list(call.input.shape[:-1])
@@ -86,6 +95,8 @@ def check_extra_shapes(call: Call) -> None:
             "resets must have the input's shape without its last dimension, "
             f"{leading}, got {list(resets.shape)}"
         )
+    _check_scale_shape(call, call.update_scale, "update_scale")
+    _check_scale_shape(call, call.state_scale, "state_scale")
 
 
 def check(call: Call) -> None:
@@ -123,9 +134,10 @@ def irregularity(call: Call) -> str | None:
     input, names, count = call.input, weight_names(call.bias, call.norm), directions(call)
     hidden = call.weights[1].shape[-1]
     gates = (2 if call.coupled_gates else 3) * hidden
-    for i, tensor in enumerate(call.weights if call.hx is None else (*call.weights, call.hx)):
+    others = [name for name in DIFFERENTIABLE[1:] if getattr(call, name) is not None]
+    for i, tensor in enumerate((*call.weights, *(getattr(call, name) for name in others))):
         cell, index = divmod(i, len(names))
-        name = names[index] if i < len(call.weights) else "hx"
+        name = names[index] if i < len(call.weights) else others[i - len(call.weights)]
         mixes = call.mixed_dtypes and tensor.dtype in _autocast.NARROW
         if tensor.dtype != input.dtype and not mixes:
             return f"{name} has dtype {tensor.dtype}, and the input {input.dtype}"
@@ -135,12 +147,12 @@ def irregularity(call: Call) -> str | None:
             return f"{name} has layout {tensor.layout}, and the input {input.layout}"
         columns = hidden if index == 1 else input.shape[-1] if cell < count else count * hidden
         shape = (gates, columns) if index < 2 else (gates,)
-        if name != "hx" and tensor.shape != shape:
+        if name not in others and tensor.shape != shape:
             return f"{name} must have shape {shape}, got {tuple(tensor.shape)}"
     return None
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
     """Whether a check may look at a tensor's values."""
     if not _torch_internals.is_plain_eager() or type(tensor) is not Tensor or tensor.is_meta:
         return False
@@ -150,7 +162,7 @@ def _is_readable(tensor: Tensor) -> bool:
 def _check_batch_sizes(batch_sizes: Tensor, rows: int) -> None:
     if batch_sizes.dim() != 1 or batch_sizes.dtype != torch.int64:
         raise RuntimeError("batch_sizes must be a 1-D int64 tensor")
-    if not _is_readable(batch_sizes):
+    if not is_readable(batch_sizes):
         return
     sizes = batch_sizes.tolist()
     if sizes[-1] < 0 or sum(sizes) != rows or sizes != sorted(sizes, reverse=True):
@@ -160,65 +172,9 @@ def _check_batch_sizes(batch_sizes: Tensor, rows: int) -> None:
 
 
 def _check_lengths(lengths: Tensor, steps: int) -> None:
-    values = lengths.tolist() if _is_readable(lengths) else None
+    values = lengths.tolist() if is_readable(lengths) else None
     if values and not 0 <= min(values) <= max(values) <= steps:
         raise ValueError(
             f"lengths must lie between 0 and the {steps} steps of the input, "
             f"got values from {min(values)} to {max(values)}"
         )
-
-
-def _check_resets(call: Call, given: Tensor, flags: Tensor) -> None:
-    """Values other than 0 and 1 may stand only in the padding."""
-    # On a GPU any other value counts as true, because looking would mean waiting at every call.
-    if not (given.is_cpu and _is_readable(given)) or given.equal(flags):
-        return
-    check(call)
-    wrong = _layouts.time_major(call, given != flags)
-    if call.lengths is not None:
-        wrong &= torch.arange(wrong.size(0), device="cpu").unsqueeze(1) < call.lengths.cpu()
-    if wrong.any():
-        raise ValueError("resets must hold booleans, or only 0 and 1")
-
-
-def _as_tensor(value: Any, name: str) -> Tensor:
-    try:
-        return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a tensor or a list of numbers: {error}") from error
-
-
-def _moved(tensor: Tensor | None, input: Tensor) -> Tensor | None:
-    """To the input's device, without waiting for a GPU."""
-    if tensor is not None and tensor.is_cpu and input.is_cuda:
-        # Pinned memory is read later, when the caller may have refilled it. A clone is unpinned.
-        return tensor.clone().to(input.device, non_blocking=True)
-    return None if tensor is None else tensor.to(input.device)
-
-
-def with_clean_extras(call: Call) -> Call:
-    """The call with `lengths` as int64 and `resets` as booleans, on the input's device."""
-    input, lengths, resets = call.input, call.lengths, call.resets
-    unbatched, on_cpu = input.dim() == 2, input.is_cpu
-    if lengths is not None:
-        lengths = _as_tensor(lengths, "lengths")
-        if (dtype := lengths.dtype) != torch.int64:
-            inexact = dtype.is_floating_point or dtype.is_complex or dtype == torch.bool
-            if inexact and lengths.numel() > 0:
-                raise TypeError(f"lengths must be integers, got {dtype}")
-            lengths = lengths.long()
-        lengths = lengths.reshape(-1) if unbatched else lengths
-        on_cpu = on_cpu and lengths.is_cpu
-    if resets is not None:
-        given = _as_tensor(resets, "resets")
-        resets = given if given.dtype == torch.bool else given.bool()
-        on_cpu = on_cpu and resets.is_cpu
-    if lengths is not call.lengths or resets is not call.resets:
-        call = call._replace(lengths=lengths, resets=resets)
-    if resets is not None and resets is not given:
-        _check_resets(call, given, resets)
-    if on_cpu:
-        return call
-    if lengths is not None:
-        check(call)  # the core cannot read lengths on a GPU
-    return call._replace(lengths=_moved(lengths, input), resets=_moved(resets, input))

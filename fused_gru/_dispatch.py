@@ -12,6 +12,7 @@ from . import (
     _autograd,
     _batch_norm,
     _checks,
+    _extras,
     _gpu,
     _kernels,
     _layouts,
@@ -21,7 +22,7 @@ from . import (
     _reference,
     _torch_gru,
 )
-from ._call import Call, is_standard
+from ._call import DIFFERENTIABLE, SCALES, Call, has_extras, is_standard
 from ._torch_internals import (
     PLAIN_TYPES,
     is_any_autocast_enabled,
@@ -55,13 +56,14 @@ def run(call: Call) -> tuple[Any, Any]:
     output: Any
     statistics = None
     if descriptor is not None and not _lowering.is_needed(call):
-        output, h_n = _run_kernels(route, call, descriptor)
+        output, h_n, statistics = _run_kernels(route, call, descriptor)
     elif route.name == TORCH:
         output, h_n = (_torch_gru.run_cell(call), None) if call.cell else _torch_gru.run_layer(call)
     elif route.name == REFERENCE:
         output, h_n, statistics = _reference.run(_batch_norm.with_own_statistics(call))
     else:
-        output, h_n = _lowering.run(call, lambda part: _run_fused(route, part))
+        own = _batch_norm.with_own_statistics(call)
+        output, h_n, statistics = _lowering.run(own, lambda part: _run_fused(route, part))
     if isinstance(input, PackedSequence):
         _, batch_sizes, order, inverse = input
         output = PackedSequence(output, batch_sizes, order, inverse)
@@ -71,19 +73,19 @@ def run(call: Call) -> tuple[Any, Any]:
     return output, h_n
 
 
-def _run_fused(route: Route, call: Call) -> tuple[Tensor, Any]:
+def _run_fused(route: Route, call: Call) -> tuple[Tensor, Any, Any]:
     """Runs a call that needs no lowering."""
     if route.name == OPERATOR:
         return _operators.run(call)
     if route.name == ONNX:
-        return _onnx.emit(call)
+        return *_onnx.emit(_lowering.uncoupled(call) if call.coupled_gates else call), None
     return _run_kernels(route, call, _kernels.accepted(_kernels.backend(call.input).read(call)))
 
 
-def _run_kernels(route: Route, call: Call, descriptor: Any) -> tuple[Tensor, Any]:
+def _run_kernels(route: Route, call: Call, descriptor: Any) -> tuple[Tensor, Any, Any]:
     kernels = _kernels.backend(call.input)
     if route is NATIVE:
-        return kernels.forward(descriptor, False, None)[:2]
+        return kernels.forward(descriptor, False, None)[:3]
     return _autograd.record(call, kernels.forward, descriptor)
 
 
@@ -94,8 +96,8 @@ def choose(call: Call) -> tuple[Route, Call, Any]:
     """
     if isinstance(call.input, PackedSequence):
         call = _unpacked(call, call.input)
-    elif call.lengths is not None or call.resets is not None:
-        call = _checks.with_clean_extras(call)
+    if has_extras(call):
+        call = _extras.cleaned(call)
     cast = _autocast.prepared(call) if is_any_autocast_enabled() else call
     input, refusal = cast.input, None
     if (
@@ -104,10 +106,9 @@ def choose(call: Call) -> tuple[Route, Call, Any]:
         and (input.is_cpu or (input.is_cuda and _gpu.refusal(input) is None))
     ):
         found = _kernels.backend(input).read(cast)
-        if isinstance(found, str):
-            refusal = found
-        elif not (call.norm == "batch" and call.training):
+        if not isinstance(found, str):
             return AUTOGRAD if _autograd.is_needed(cast) else NATIVE, cast, found
+        refusal = found
     _checks.check(call)
     route = _indirect_route(cast, refusal)
     # torch's own GRU follows autocast by itself, and an ONNX graph has none.
@@ -125,8 +126,6 @@ def _indirect_route(call: Call, refusal: str | None) -> Route:
         if unfused != TORCH:
             raise RuntimeError(irregularity)
         return Route(TORCH, irregularity)
-    if call.norm == "batch" and call.training:
-        return Route(REFERENCE, "batch norm trains step by step")
     if is_transformed():
         return Route(REFERENCE, "forward AD or a torch.func transform is active")
     if input.dtype not in _kernels.DTYPES or input.layout != torch.strided:
@@ -153,11 +152,15 @@ def _opaque_subclass(call: Call) -> str | None:
     Those are the wrappers, which implement each operator themselves, and weights that intercept
     torch's functions, as those for per-sample gradients do.
     """
-    for i, tensor in enumerate((call.input, call.hx, *call.weights)):
+    for i, tensor in enumerate((*[getattr(call, n) for n in DIFFERENTIABLE], *call.weights)):
         kind: Any = type(tensor)
         if tensor is None or kind in PLAIN_TYPES or is_placeholder(tensor):
             continue
-        hooks = ["__torch_dispatch__"] if i < 2 else ["__torch_dispatch__", "__torch_function__"]
+        hooks = (
+            ["__torch_dispatch__"]
+            if i < len(DIFFERENTIABLE)
+            else ["__torch_dispatch__", "__torch_function__"]
+        )
         own = [
             base for base in kind.__mro__ if issubclass(base, Tensor) and base not in PLAIN_TYPES
         ]
@@ -172,7 +175,8 @@ def _unpacked(call: Call, packed: PackedSequence) -> Call:
         raise ValueError("a PackedSequence takes neither lengths nor resets")
     data, batch_sizes, order, _ = packed
     hx = call.hx if call.hx is None or order is None else call.hx.index_select(1, order)
-    call = call._replace(input=data, hx=hx, batch_sizes=batch_sizes, batch_first=False)
+    scales = {name: _extras.packed_scale(getattr(call, name), packed, name) for name in SCALES}
+    call = call._replace(**scales, input=data, hx=hx, batch_sizes=batch_sizes, batch_first=False)
     if hx is not None or not (is_tracing() or is_compiling() or is_placeholder(batch_sizes)):
         return call
     # A graph needs the batch as a size, and a trace as a tensor, to see where it comes from.

@@ -78,8 +78,8 @@ def _check(kernels: Any, problem: Problem, device: torch.device, dtype: torch.dt
         found = [input.new_full(tensor.shape, torch.nan) for tensor in expected]
         saved = input.new_empty(size, dtype=torch.promote_types(dtype, torch.float))
         output, h_n, grad_input, grad_hx, *grad_weights = found
-        forced.forward(forced.read(call), True, Results(output, h_n, saved))
-        gradients = Gradients(grad_output, grad_h_n, grad_weights, grad_input, grad_hx)
+        forced.forward(forced.read(call), True, Results(output, h_n, saved=saved))
+        gradients = Gradients(grad_output, grad_h_n, grad_weights, grad_input, grad_hx, None, None)
         forced.backward(forced.read_backward(call, saved, gradients))
         for ours, exact in zip(found, expected, strict=True):
             error = ((ours.cpu().double() - exact).norm() / exact.norm()).item()

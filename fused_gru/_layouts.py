@@ -59,6 +59,15 @@ def batch_size(call: Call) -> int:
     return call.input.size(0 if call.cell or call.batch_first else 1) if is_batched(call) else 1
 
 
+def is_one_step(call: Call) -> bool:
+    """False for a symbolic length, which may be any. Not for TorchScript."""
+    if call.cell:
+        return True
+    shape = call.input.shape
+    steps = shape[call.batch_first and len(shape) == 3]
+    return type(steps) is int and steps == 1
+
+
 def zero_state(call: Call, batch: int) -> Tensor:
     size = [cell_count(call), batch, call.weights[1].shape[-1]]
     return torch.zeros(size, dtype=call.input.dtype, device=call.input.device)

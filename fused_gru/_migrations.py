@@ -18,7 +18,8 @@ def options_of_format_1(state: dict[str, Any], is_subclass: bool) -> dict[str, A
     A subclass may use such a name itself, so it keeps them.
     """
     take = state.get if is_subclass else state.pop
-    found = {name: take(f"_{name}", default) for name, default in OPTIONS.items()}
+    names = "reset_after", "recurrent_dropout", "norm", "coupled_gates", "residual"
+    found = {name: take(f"_{name}", OPTIONS[name]) for name in names}
     plain = (bool, float, str)
     return {name: v for name, v in found.items() if isinstance(v, plain) and v != OPTIONS[name]}
 
@@ -51,7 +52,7 @@ def _forward_of_format_1(
         masks=masks,
         mixed_dtypes=mixed_dtypes,
     )
-    return *_operators.run(call), input.new_empty(0)
+    return *_operators.run(call)[:2], input.new_empty(0)
 
 
 _library = torch.library.Library("fused_gru", "FRAGMENT")

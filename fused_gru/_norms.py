@@ -10,7 +10,7 @@ def scale_of(variance: Tensor) -> Tensor:
 
 def _is_silent(variance: Tensor) -> Tensor:
     """Values without variance pass no gradient, or each silent step would multiply it."""
-    return variance <= 1e-10
+    return variance < 1e-10
 
 
 def layer_norm(gates: Tensor) -> Tensor:

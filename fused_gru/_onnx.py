@@ -1,5 +1,7 @@
 """Layers as ONNX's standard GRU node, for the torch.export-based exporter."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,9 @@ def swap_gates(tensor: Tensor) -> Tensor:
 
 def can_express(call: Call) -> bool:
     masked = call.training and call.recurrent_dropout > 0
-    return call.norm != "layer" and call.resets is None and call.batch_sizes is None and not masked
+    normalised = call.norm == "layer" or (call.norm == "batch" and call.training)
+    absent = call.resets, call.batch_sizes, call.update_scale, call.state_scale
+    return not (masked or normalised or call.zoneout) and all(t is None for t in absent)
 
 
 def emit(call: Call) -> tuple[Tensor, Tensor]:
@@ -24,6 +28,13 @@ def emit(call: Call) -> tuple[Tensor, Tensor]:
     weights = [swap_gates(weight).to(input.dtype) for weight in call.weights]
     count, each, lengths = directions(call), weights_per_cell(call), call.lengths
     steps, batch, hidden = *input.shape[:2], hx.shape[2]
+    attributes: dict[str, Any] = {
+        "hidden_size": hidden,
+        "direction": "bidirectional" if call.bidirectional else "forward",
+        "linear_before_reset": int(call.reset_after),
+    }
+    if call.nonlinearity == "relu":
+        attributes["activations"] = ["Sigmoid", "Relu"] * count
     finals = []
     for first in range(0, hx.shape[0], count):
         own, state = weights[first * each : (first + count) * each], hx[first : first + count]
@@ -32,11 +43,7 @@ def emit(call: Call) -> tuple[Tensor, Tensor]:
         output, final = torch.onnx.ops.symbolic_multi_out(
             "GRU",
             [input, weight_ih, weight_hh, bias, None if lengths is None else lengths.int(), state],
-            {
-                "hidden_size": hidden,
-                "direction": "bidirectional" if call.bidirectional else "forward",
-                "linear_before_reset": int(call.reset_after),
-            },
+            attributes,
             dtypes=[input.dtype] * 2,
             shapes=[[steps, count, batch, hidden], [count, batch, hidden]],
         )

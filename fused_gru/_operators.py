@@ -50,10 +50,9 @@ gru = torch.ops.fused_gru.gru.default
 gru_backward = torch.ops.fused_gru.gru_backward.default
 
 
-def run(call: Call) -> tuple[Tensor, Tensor | None]:
-    """The output and h_n of a call that needs no lowering."""
-    results = gru(*call)
-    return results[0], None if call.cell else results[1]
+def run(call: Call) -> tuple[Tensor, Any, Any]:
+    """The output, h_n and statistics of a call that needs no lowering."""
+    return _unlisted(call, gru(*call))[:3]
 
 
 def _plain(tensor: Any) -> Any:
@@ -75,6 +74,11 @@ def _readable(call: Call) -> Call:
 
 def _listed(results: Any) -> list[Tensor]:
     return [results[0].new_empty(0) if tensor is None else tensor for tensor in results]
+
+
+def _unlisted(call: Call, results: list[Tensor]) -> tuple[Tensor, Any, Any, Tensor]:
+    output, h_n, statistics, saved = results
+    return output, None if call.cell else h_n, statistics if call.norm == "batch" else None, saved
 
 
 @never_a_graph
@@ -100,12 +104,18 @@ def new_results(call: Call, save: bool) -> Results:
         output = like.new_empty(shape)
     batch = [_layouts.batch_size(call)] if _layouts.is_batched(call) else []
     h_n = None if call.cell else like.new_empty([cell_count(call), *batch, hidden])
+    dtype, statistics = torch.promote_types(input.dtype, torch.float32), None
+    if call.norm == "batch":
+        statistics = like.new_empty(cell_count(call), 2, call.weights[1].shape[0], dtype=dtype)
     if not save:
-        return Results(output, h_n)
-    layers = cell_count(call) // directions(call)
-    per_row = _kernels.cpu.saved_per_row(int(hidden), layers, call.bidirectional, call.norm)
-    dtype = torch.promote_types(input.dtype, torch.float32)
-    return Results(output, h_n, like.new_empty(math.prod(shape[:-1]) * per_row, dtype=dtype))
+        return Results(output, h_n, statistics)
+    sizes = int(hidden), cell_count(call) // directions(call), call.bidirectional, call.norm
+    steps = (
+        _layouts.time_major(call, input) if call.batch_sizes is None else call.batch_sizes
+    ).shape[0]
+    size = math.prod(shape[:-1]) * _kernels.cpu.saved_per_row(*sizes)
+    size += steps * _kernels.cpu.saved_per_step(*sizes)
+    return Results(output, h_n, statistics, like.new_empty(size, dtype=dtype))
 
 
 @never_a_graph
@@ -113,19 +123,15 @@ def _recorded(keys: Any, *fields: Any, save: bool = False) -> list[Tensor]:
     """The operator's autograd kernel. It saves what the direct route saves, by the same code."""
     call, below = Call(*fields), keys.remove(keys.highestPriorityTypeId())
 
-    def forward(_: Any, save: bool, __: Any) -> Any:
-        return gru.redispatch(below, *call, save=save)
-
     if not _autograd.is_needed(call):
-        return forward(None, save, None)
+        return gru.redispatch(below, *call, save=save)
     if save:
         raise RuntimeError("fused_gru::gru takes `save` only where no gradient is needed")
 
-    def forward_for_autograd(*arguments: Any) -> Any:
-        output, h_n, saved = forward(*arguments)
-        return output, None if call.cell else h_n, saved
+    def forward(*_: Any) -> Any:
+        return _unlisted(call, gru.redispatch(below, *call, save=True))
 
-    return _listed(Results(*_autograd.record(call, forward_for_autograd, None)))
+    return _listed(Results(*_autograd.record(call, forward, None)))
 
 
 def _new_gradients(call: Call, needs: list[bool]) -> list[Tensor | None]:

@@ -20,7 +20,7 @@ from ._call import OPTIONS, weight_names
 # 0.2 on, that makes it grow without bound on long sequences for some sizes and options.
 INITIAL_GAIN = 0.1
 # Options that change what a layer computes in eval mode, and that its parameters do not give away.
-_HIDDEN_OPTIONS = ("reset_after", "residual")
+_HIDDEN_OPTIONS = ("reset_after", "residual", "zoneout", "nonlinearity")
 
 
 def check_options(**options: object) -> None:
@@ -29,7 +29,10 @@ def check_options(**options: object) -> None:
         if name == "norm":
             if value not in (None, "layer", "batch"):
                 raise ValueError(f"norm should be None, 'layer' or 'batch', got {value!r}")
-        elif name in ("dropout", "recurrent_dropout"):
+        elif name == "nonlinearity":
+            if value not in ("tanh", "relu"):
+                raise ValueError(f"nonlinearity should be 'tanh' or 'relu', got {value!r}")
+        elif name in ("dropout", "recurrent_dropout", "zoneout"):
             real = isinstance(value, (float, numbers.Real)) and not isinstance(value, bool)
             if not (real and 0 <= value <= 1):  # type: ignore[operator]
                 raise ValueError(f"{name} should be a number in range [0, 1], got {value!r}")
@@ -127,7 +130,7 @@ def _marker(module: HasOptions) -> str:
     if getattr(module, "num_layers", 1) == 1:
         changed.pop("residual", None)
     words = [f"_{name}_{changed[name]}" for name in _HIDDEN_OPTIONS if name in changed]
-    return "options" + "".join(words) if words else ""
+    return "options" + "".join(words).replace(".", "p") if words else ""
 
 
 def _is_subclass(module: HasOptions) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from . import _layouts, _norms
+from . import _layouts, _norms, _zoneout
 from ._call import Call, cell_count, directions, has_norm, weights_per_cell
 
 
@@ -26,10 +26,12 @@ class CellWeights(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What the call says about each step of each sequence, as (T, B, 1)."""
+    """What the call says about each step of each sequence, as (T, B, 1) or (T, B, H)."""
 
     alive: Tensor | None
     resets: Tensor | None
+    update_scale: Tensor | None
+    state_scale: Tensor | None
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -96,12 +98,32 @@ def _recurrent(
     return gain * normalised if bias is None else torch.addcmul(bias, gain, normalised)
 
 
+def _with_zoneout(
+    call: Call, scale: Tensor | None, seed: Tensor | None, input: Tensor, hidden: int
+) -> Tensor | None:
+    """The update scale of one cell."""
+    if call.zoneout == 0:
+        return scale
+    if seed is None:
+        factor = torch.full_like(input[:, :, :1], 1 - call.zoneout)
+    else:
+        factor = _zoneout.updates(seed, call.zoneout, input.size(0), input.size(1), hidden)
+    return factor.to(input.dtype) if scale is None else scale * factor
+
+
+def _partly(state: Tensor, following: Tensor, scale: Tensor) -> Tensor:
+    """Moves the state by `scale` of the way. A skipped step carries it even if its input is NaN."""
+    change = following - state
+    return state + scale * change.masked_fill((scale == 0) & ~change.isfinite(), 0)
+
+
 def _direction(
     call: Call,
     index: int,  # of the cell
     input: Tensor,  # (T, B, I)
     state: Tensor,  # (B, H)
     mask: Tensor | None,  # (B, H)
+    seed: Tensor | None,  # of zoneout
     steps: Steps,
     statistics: list[Tensor],  # gets the cell's next running statistics, if it has any
 ) -> tuple[Tensor, Tensor]:
@@ -110,6 +132,13 @@ def _direction(
     valid, starts = steps.alive, steps.resets
     if starts is not None and reverse:
         starts = torch.cat([starts[1:], torch.zeros_like(starts[:1])])
+    update_scale, state_scale = (
+        _with_zoneout(call, steps.update_scale, seed, input, hidden),
+        steps.state_scale,
+    )
+    # Unbound, because the gradient of each index into one tensor would be as large as all of it.
+    update_scales = None if update_scale is None else update_scale.unbind(0)
+    state_scales = None if state_scale is None else state_scale.unbind(0)
     gates = 2 if call.coupled_gates else 3
     projected = linear(input, cell.weight_ih, cell.bias_ih).chunk(gates, 2)
     reset_inputs, candidate_inputs = projected[0].unbind(0), projected[-1].unbind(0)
@@ -127,6 +156,8 @@ def _direction(
         alive = None if valid is None else valid[t]
         if alive is not None:
             previous = previous.masked_fill(~alive, 0)
+        if state_scales is not None:
+            previous = previous * state_scales[t]
         operand = previous if mask is None else previous * mask
         terms = _recurrent(call, operand, first, first_gates, alive, first_seen).chunk(
             first_gates, 1
@@ -137,8 +168,11 @@ def _direction(
             recurrent = reset * terms[-1]
         else:
             recurrent = _recurrent(call, reset * operand, second, 1, alive, second_seen)
-        candidate = (candidate_inputs[t] + recurrent).tanh_()
+        candidate = candidate_inputs[t] + recurrent
+        candidate = candidate.relu_() if call.nonlinearity == "relu" else candidate.tanh_()
         following = (previous - candidate) * update + candidate
+        if update_scales is not None:
+            following = _partly(previous, following, update_scales[t])
         state = following if alive is None else torch.where(alive, following, state)
         outputs.append(following)
     mean, variance = cell.mean, cell.variance
@@ -156,7 +190,7 @@ def _direction(
     return output if valid is None else output.masked_fill(~valid, 0), state
 
 
-def _steps(call: Call, input: Tensor, batch: int) -> Steps:
+def _steps(call: Call, input: Tensor, batch: int, rows: Tensor | None) -> Steps:
     batch_sizes, lengths, resets = call.batch_sizes, call.lengths, call.resets
     alive: Tensor | None = None
     if batch_sizes is not None:
@@ -172,7 +206,12 @@ def _steps(call: Call, input: Tensor, batch: int) -> Steps:
         resets = _layouts.time_major(call, resets).unsqueeze(2)
         if alive is not None:
             resets = resets & alive
-    return Steps(alive=alive, resets=resets)
+    update, state = call.update_scale, call.state_scale
+    if update is not None:
+        update = _padded(widened(_layouts.time_major(call, update)), alive, rows)
+    if state is not None:
+        state = _padded(widened(_layouts.time_major(call, state)), alive, rows)
+    return Steps(alive=alive, resets=resets, update_scale=update, state_scale=state)
 
 
 def _padded(input: Tensor, alive: Tensor | None, rows: Tensor | None) -> Tensor:
@@ -188,16 +227,19 @@ def _padded(input: Tensor, alive: Tensor | None, rows: Tensor | None) -> Tensor:
 def run(call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output and h_n. If batch norm is training, also its next statistics: (L*D, 2, rows)."""
     hx, input = _layouts.initial_state(call), _layouts.time_major(call, call.input)
-    steps, batch_sizes, masks = _steps(call, input, hx.size(1)), call.batch_sizes, call.masks
+    batch_sizes, masks, seeds = call.batch_sizes, call.masks, call.zoneout_seeds
     rows: Tensor | None = None
     if batch_sizes is not None:
         # On the CPU, where the sizes are, so that a GPU need not be waited for.
         present = torch.arange(hx.size(1), device=batch_sizes.device) < batch_sizes.unsqueeze(1)
         rows = present.flatten().nonzero().squeeze(1).to(input.device)
+    steps = _steps(call, input, hx.size(1), rows)
     if masks is not None:
         masks = widened(_layouts.batched_state(call, masks))
     elif call.training and call.recurrent_dropout > 0:
         masks = draw_masks(call)
+    if seeds is None and call.training and call.zoneout > 0:
+        seeds = _zoneout.draw_seeds(call)
     drops, count = call.training and call.dropout > 0, directions(call)
     output = input
     finals: list[Tensor] = []
@@ -208,8 +250,10 @@ def run(call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
         source = _padded(widened(source), steps.alive, rows)
         outputs: list[Tensor] = []
         for i in range(first, first + count):
-            mask = None if masks is None else masks[i]
-            output, final = _direction(call, i, source, widened(hx[i]), mask, steps, statistics)
+            mask, seed = None if masks is None else masks[i], None if seeds is None else seeds[i]
+            output, final = _direction(
+                call, i, source, widened(hx[i]), mask, seed, steps, statistics
+            )
             outputs.append(output)
             finals.append(final)
         output = torch.cat(outputs, 2) if call.bidirectional else outputs[0]

@@ -42,7 +42,7 @@ def _function(path: str, stand_in_answer: Any) -> Callable[..., Any]:
     return _find(path) or (lambda *_: _assume(stand_in_answer, path))
 
 
-_are_transforms_active = _function("_C._are_functorch_transforms_active", True)
+are_transforms_active = _function("_C._are_functorch_transforms_active", True)
 _dispatch_modes = _function("_C._len_torch_dispatch_stack", 1)
 _function_modes = _function("_C._len_torch_function_stack", 1)
 _pre_dispatch_modes = _function("_ops._len_torch_dispatch_stack_pre_dispatch", 1)
@@ -60,7 +60,7 @@ def is_transformed() -> bool:
     """Whether forward AD or a torch.func transform is active."""
     if not _has_forward_ad_level:
         return bool(_assume(True, "autograd.forward_ad._current_level"))
-    return _are_transforms_active() or forward_ad._current_level >= 0
+    return are_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_captured() -> bool:
@@ -81,7 +81,7 @@ def is_plain_eager() -> bool:
     if is_dynamo_compiling() or _dispatch_modes() or _function_modes() or not _has_forward_ad_level:
         return not (is_captured() or is_transformed() or is_tracing())
     # The same without the nested calls, which would add 2% to a small step.
-    return not (_are_transforms_active() or forward_ad._current_level >= 0 or _is_tracing())
+    return not (are_transforms_active() or forward_ad._current_level >= 0 or _is_tracing())
 
 
 def is_inside_backward() -> bool:

@@ -72,6 +72,8 @@ class ScriptableLayer(Scriptable):
         hx: Tensor | None,
         lengths: Tensor | None,
         resets: Tensor | None,
+        update_scale: Tensor | None,
+        state_scale: Tensor | None,
         batch_sizes: Tensor | None,
     ) -> Call:
         return Call(  # type: ignore[call-arg]
@@ -80,6 +82,8 @@ class ScriptableLayer(Scriptable):
             self._flat_weights,
             lengths,
             resets,
+            update_scale,
+            state_scale,
             self.bias,
             self.bidirectional,
             self.batch_first and batch_sizes is None,
@@ -97,27 +101,44 @@ class ScriptableLayer(Scriptable):
             return _run_any(call)
 
     def _fused_gru_dense(self, input: Tensor, hx: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self._fused_gru_run(self._fused_gru_record(input, hx, None, None, None))
+        return self._fused_gru_run(self._fused_gru_record(input, hx, None, None, None, None, None))
 
     def _fused_gru_packed(
-        self, input: PackedSequence, hx: Tensor | None
+        self,
+        input: PackedSequence,
+        hx: Tensor | None,
+        update_scale: PackedSequence | None,
+        state_scale: PackedSequence | None,
     ) -> tuple[PackedSequence, Tensor]:
         data, batch_sizes, order, inverse = input
         if hx is not None and order is not None:
             hx = hx.index_select(1, order)
-        output, h_n = self._fused_gru_run(self._fused_gru_record(data, hx, None, None, batch_sizes))
+        update = None if update_scale is None else update_scale.data.to(data.dtype)
+        state = None if state_scale is None else state_scale.data.to(data.dtype)
+        call = self._fused_gru_record(data, hx, None, None, update, state, batch_sizes)
+        output, h_n = (
+            self._fused_gru_run(call) if update is None and state is None else _run_any(call)
+        )
         if inverse is not None:
             h_n = h_n.index_select(1, inverse)
         return PackedSequence(output, batch_sizes, order, inverse), h_n
 
     def _fused_gru_with_extras(
-        self, input: Tensor, hx: Tensor | None, lengths: Tensor | None, resets: Tensor | None
+        self,
+        input: Tensor,
+        hx: Tensor | None,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        update_scale: Tensor | None,
+        state_scale: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         if lengths is not None:
             lengths = (lengths.reshape(-1) if input.dim() == 2 else lengths).to(input.device)
         if resets is not None:
             resets = resets.to(input.device, torch.bool)
-        return _run_any(self._fused_gru_record(input, hx, lengths, resets, None))
+        update = None if update_scale is None else update_scale.to(input.dtype)
+        state = None if state_scale is None else state_scale.to(input.dtype)
+        return _run_any(self._fused_gru_record(input, hx, lengths, resets, update, state, None))
 
 
 class ScriptableCell(Scriptable):
@@ -144,6 +165,8 @@ class ScriptableCell(Scriptable):
             input,
             hx,
             weights,
+            None,
+            None,
             None,
             None,
             bias,

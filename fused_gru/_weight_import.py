@@ -57,15 +57,23 @@ def from_onnx(cls: type[Layer], W: Any, R: Any, B: Any, attributes: dict[str, An
     _require("direction", _text(given.pop("direction", direction)), direction)
     _require("hidden_size", given.pop("hidden_size", hidden), hidden)
     _require("clip", given.pop("clip", None), None)
-    usual = ["sigmoid", "tanh"] * count
-    _require("activations", [_text(a).lower() for a in given.pop("activations", usual)], usual)
+    usual, relu = ["sigmoid", "tanh"] * count, ["sigmoid", "relu"] * count
+    activations = [_text(name).lower() for name in given.pop("activations", usual)]
+    _require("activations", activations, usual, relu)
     layout, reset_after = given.pop("layout", 0), given.pop("linear_before_reset", 0)
     _require("layout", layout, 0, 1)
     for name in "activation_alpha", "activation_beta":  # which those activations do not read
         given.pop(name, None)
     _refuse_unknown(given, "ONNX's GRU")
     cells = [[field[i] for field in fields] for i in range(count)]
-    return _build(cls, cells, count, reset_after=bool(reset_after), batch_first=bool(layout))
+    return _build(
+        cls,
+        cells,
+        count,
+        reset_after=bool(reset_after),
+        batch_first=bool(layout),
+        nonlinearity=activations[1],
+    )
 
 
 # Settings of a Keras layer that leave its outputs in inference as they are.
@@ -93,9 +101,9 @@ def _keras_settings(config: dict[str, Any], backwards: bool = False) -> dict[str
     _require("go_backwards", given.pop("go_backwards", backwards), backwards)
     _require("stateful", given.pop("stateful", False), False)
     _require("merge_mode", given.pop("merge_mode", "concat"), "concat")
-    _require("activation", given.pop("activation", "tanh"), "tanh")
+    _require("activation", given.get("activation", "tanh"), "tanh", "relu")
     _require("recurrent_activation", given.pop("recurrent_activation", "sigmoid"), "sigmoid")
-    kept = "units", "use_bias", "reset_after", "time_major"
+    kept = "units", "use_bias", "reset_after", "activation", "time_major"
     settings = {name: given.pop(name) for name in kept if name in given}
     _refuse_unknown(given, "Keras's GRU")
     return settings
@@ -171,9 +179,14 @@ def from_keras(
         )
     ((reading, cells),) = readings
     _require("units", settings.get("units", cells[0][1].shape[1]), cells[0][1].shape[1])
-    batch_first = not settings.get("time_major", False)
-    count = 1 + reading["bidirectional"]
-    return _build(cls, cells, count, reset_after=reset_after, batch_first=batch_first)
+    return _build(
+        cls,
+        cells,
+        1 + reading["bidirectional"],
+        reset_after=reset_after,
+        batch_first=not settings.get("time_major", False),
+        nonlinearity=settings.get("activation", "tanh"),
+    )
 
 
 def _build(cls: type[Layer], cells: Cells, directions: int, **options: Any) -> Layer:

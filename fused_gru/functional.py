@@ -68,13 +68,17 @@ def gru(  # type: ignore[misc]
     norm: str | None = None,
     coupled_gates: bool = False,
     residual: bool = False,
+    zoneout: float = 0.0,
+    nonlinearity: str = "tanh",
     lengths: Any = None,
     resets: Any = None,
+    update_scale: Any = None,
+    state_scale: Any = None,
 ) -> tuple[Tensor | PackedSequence, Tensor]:
     """Returns the output and h_n, as `fused_gru.GRU` does.
 
     `weights` goes layer by layer, with each reverse direction after its forward one. `training`
-    turns on both kinds of dropout and batch norm's own statistics.
+    turns on both kinds of dropout, zoneout's masks and batch norm's own statistics.
     """
     check_options(
         dropout=dropout,
@@ -83,6 +87,8 @@ def gru(  # type: ignore[misc]
         norm=norm,
         coupled_gates=coupled_gates,
         residual=residual,
+        zoneout=zoneout,
+        nonlinearity=nonlinearity,
     )
     flat, bias = _flattened(weights, norm)
     if bidirectional and len(weights) % 2:
@@ -93,6 +99,8 @@ def gru(  # type: ignore[misc]
         weights=flat,
         lengths=lengths,
         resets=resets,
+        update_scale=update_scale,
+        state_scale=state_scale,
         bias=bias,
         bidirectional=bool(bidirectional),
         batch_first=bool(batch_first),
@@ -103,6 +111,8 @@ def gru(  # type: ignore[misc]
         norm=norm,
         coupled_gates=coupled_gates,
         residual=residual,
+        zoneout=float(zoneout),
+        nonlinearity=nonlinearity,
     )
     return _dispatch.run(call)
 

@@ -11,7 +11,7 @@ from ._call import OPTIONS, Call, weight_names
 from ._torch_internals import flat_weights, never_a_graph, parameters_by_name, script_overload
 from ._torchscript import ScriptableCell, ScriptableLayer
 
-_CELL_OPTIONS = ("reset_after", "norm", "coupled_gates")
+_CELL_OPTIONS = ("reset_after", "norm", "coupled_gates", "nonlinearity")
 _CELL_WEIGHTS = {norm: weight_names(True, norm) for norm in (None, "layer", "batch")}
 
 
@@ -27,6 +27,9 @@ class GRU(ScriptableLayer, nn.GRU):
         coupled_gates: whether one gate f serves as r = f and z = 1 - f. Default: False.
         residual: whether each layer above the first adds the output of the one below.
             Default: False.
+        zoneout: the probability that a unit keeps its state at a step, in training. In eval mode
+            each unit keeps this share of it. Default: 0.
+        nonlinearity: "tanh" or "relu", for the candidate state. Default: "tanh".
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -72,7 +75,13 @@ class GRU(ScriptableLayer, nn.GRU):
     @overload
     @script_overload
     def forward(
-        self, input: Tensor, hx: Tensor | None = None, lengths: None = None, resets: None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: None = None,
+        resets: None = None,
+        update_scale: None = None,
+        state_scale: None = None,
     ) -> tuple[Tensor, Tensor]:
         pass
 
@@ -84,6 +93,8 @@ class GRU(ScriptableLayer, nn.GRU):
         hx: Tensor | None = None,
         lengths: None = None,
         resets: None = None,
+        update_scale: PackedSequence | None = None,
+        state_scale: PackedSequence | None = None,
     ) -> tuple[PackedSequence, Tensor]:
         pass
 
@@ -95,28 +106,45 @@ class GRU(ScriptableLayer, nn.GRU):
         hx: Tensor | None = None,
         lengths: Tensor | None = None,
         resets: Tensor | None = None,
+        update_scale: Tensor | None = None,
+        state_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         pass
 
-    def forward(self, input, hx=None, lengths=None, resets=None):  # type: ignore[no-untyped-def]
+    def forward(  # type: ignore[no-untyped-def]
+        self, input, hx=None, lengths=None, resets=None, update_scale=None, state_scale=None
+    ):
         """Returns the output and h_n, as nn.GRU does.
 
         Args:
             lengths: the number of valid steps of each sequence, from 0 to T, in any order.
             resets: true at each first step of a new sequence; the input's shape without features.
+            update_scale: how far each step moves the state, from 0 (not at all) to 1 (as usual).
+            state_scale: what multiplies the state before each step. Both have the input's shape,
+                with 1 or hidden_size as the last size.
         """
         if not is_scripting():
-            return _dispatch.run(self._fused_gru_call(input, hx, lengths, resets))
+            return _dispatch.run(
+                self._fused_gru_call(input, hx, lengths, resets, update_scale, state_scale)
+            )
         elif isinstance(input, PackedSequence):
-            return self._fused_gru_packed(input, hx)
-        elif lengths is None and resets is None:
+            return self._fused_gru_packed(input, hx, update_scale, state_scale)
+        elif lengths is None and resets is None and update_scale is None and state_scale is None:
             return self._fused_gru_dense(input, hx)
         else:
-            return self._fused_gru_with_extras(input, hx, lengths, resets)
+            return self._fused_gru_with_extras(
+                input, hx, lengths, resets, update_scale, state_scale
+            )
 
     @never_a_graph
     def _fused_gru_call(
-        self, input: Any, hx: Tensor | None = None, lengths: Any = None, resets: Any = None
+        self,
+        input: Any,
+        hx: Tensor | None = None,
+        lengths: Any = None,
+        resets: Any = None,
+        update_scale: Any = None,
+        state_scale: Any = None,
     ) -> Call:
         return Call(
             input,
@@ -124,6 +152,8 @@ class GRU(ScriptableLayer, nn.GRU):
             flat_weights(self),
             lengths,
             resets,
+            update_scale,
+            state_scale,
             self.bias,
             self.bidirectional,
             self.batch_first,
@@ -134,7 +164,10 @@ class GRU(ScriptableLayer, nn.GRU):
 
 
 class GRUCell(ScriptableCell, nn.GRUCell):
-    """`torch.nn.GRUCell` on fused kernels, with GRU's `reset_after`, `norm`, `coupled_gates`."""
+    """`torch.nn.GRUCell` on fused kernels.
+
+    By keyword it also takes GRU's `reset_after`, `norm`, `coupled_gates` and `nonlinearity`.
+    """
 
     def __init__(
         self,
@@ -163,5 +196,18 @@ class GRUCell(ScriptableCell, nn.GRUCell):
         weights = parameters_by_name(self, _CELL_WEIGHTS[options.get("norm")])
         weights, bias = (weights, True) if weights else self._fused_gru_weights()
         return Call(
-            input, hx, weights, None, None, bias, False, False, 0.0, self.training, True, **options
+            input,
+            hx,
+            weights,
+            None,
+            None,
+            None,
+            None,
+            bias,
+            False,
+            False,
+            0.0,
+            self.training,
+            True,
+            **options,
         )

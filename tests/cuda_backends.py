@@ -47,6 +47,7 @@ class Backend(backends.Counted):
         super().__init__(kernels, device)
         self.kernels = kernels
         self.saved_per_row = kernels.module.saved_per_row
+        self.saved_per_step = kernels.module.saved_per_step
 
     @contextlib.contextmanager
     def only(self, family):

@@ -30,8 +30,10 @@ def write_case(file, call, plan, forced):
 
     options, input = call.options, call.tensors["input"]
     oracle, exact = call.results(input.dtype), call.results(torch.float64)
-    flags = (options[name] for name in ("bias", "bidirectional", "reset_after"))
-    line(*flags, NORMS.index(options["norm"]))
+    flags = (options[name] for name in ("bias", "bidirectional", "reset_after", "coupled_gates"))
+    line(
+        *flags, NORMS.index(options["norm"]), options["nonlinearity"] == "relu", options["zoneout"]
+    )
     line(forced, *plan.values(), len(call.tensors) + len(exact))
     for name, tensor in call.tensors.items():
         array(name, tensor.dtype, 0, tensor)

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fused_gru
+from fused_gru import _zoneout
+from fused_gru._call import SCALES, cell_count
 from fused_gru._options import changed_options
 
 
@@ -53,6 +55,7 @@ class Case:
     ragged: str | None = None  # "packed" or "lengths"
     resets: bool = False
     training: bool = True
+    scales: dict = field(default_factory=dict)  # for each that is given, whether units share it
 
     def layer(self):
         torch.manual_seed(1)
@@ -80,14 +83,27 @@ class Case:
         input, extras = sources["input"], {}
         shortest = int(self.ragged == "packed")
         lengths = torch.randint(shortest, self.steps + 1, (self.batch,), generator=generator)
+        for name, shared in self.scales.items():
+            # From 0 to 1, and often exactly so.
+            scale = (random(*leading, 1 if shared else self.hidden) / 2 + 0.5).clamp(0, 1)
+            extras[name] = sources[name] = scale.to(self.dtype).to(dtype).requires_grad_()
         if self.ragged == "packed":
-            input = pack_padded_sequence(input, lengths, layer.batch_first, enforce_sorted=False)
+            input, *scales = (
+                pack_padded_sequence(tensor, lengths, layer.batch_first, enforce_sorted=False)
+                for tensor in (input, *extras.values())
+            )
+            extras = dict(zip(extras, scales, strict=True))
         elif self.ragged == "lengths":
             extras["lengths"] = lengths
         if self.resets:
             extras["resets"] = (torch.rand(leading, generator=generator) < 0.2).to(device)
 
-        with torch.set_grad_enabled(gradients), mock.patch.object(torch, "dropout", _dropout):
+        before = [buffer.clone() for buffer in layer.buffers()]
+        with (
+            torch.set_grad_enabled(gradients),
+            mock.patch.object(torch, "dropout", _dropout),
+            mock.patch.object(_zoneout, "draw_seeds", _draw_seeds),
+        ):
             torch.manual_seed(3)
             output, h_n = layer(input, sources.get("h0"), **extras)
         found = {"output": output.data if self.ragged == "packed" else output, "h_n": h_n}
@@ -95,13 +111,16 @@ class Case:
             incoming = [random(*tensor.shape) for tensor in found.values()]
             grads = torch.autograd.grad([*found.values()], [*sources.values()], incoming)
             found.update(zip((f"gradient of {name}" for name in sources), grads, strict=True))
+        for (name, buffer), old in zip(layer.named_buffers(), before, strict=True):
+            found[name] = buffer.clone()
+            buffer.copy_(old)
         return found
 
     def oracle(self, layer):
         """The results of nn.GRU, or else of _reference.py, with a copy of the layer's weights."""
         layer = copy.deepcopy(layer)
-        extended = self.resets or self.ragged == "lengths" or changed_options(layer)
-        if not (extended or layer.dropout):
+        extras = self.resets or self.ragged == "lengths" or self.scales
+        if not (extras or changed_options(layer) or layer.dropout):
             return self.results(fused_gru.revert(layer))
         with by_reference():
             return self.results(layer)
@@ -125,6 +144,11 @@ def _dropout(tensor, p, training):
     return tensor * (kept / (1 - p)).to(tensor)
 
 
+def _draw_seeds(call):
+    """The same on every device."""
+    return torch.randint(1 << 62, [cell_count(call)]).to(call.input.device)
+
+
 @st.composite
 def cases(draw, variants, largest=(9, 19, 20, 40)):
     """Random cases; with `variants`, over the options that torch lacks as well."""
@@ -141,7 +165,10 @@ def cases(draw, variants, largest=(9, 19, 20, 40)):
         options["recurrent_dropout"] = draw(st.sampled_from([0, 0.5]))
         options["norm"] = draw(st.sampled_from([None, "layer", "batch"]))
         case.resets = case.ragged != "packed" and draw(st.booleans())
-        case.training = options["norm"] != "batch"
+        options["zoneout"] = draw(st.sampled_from([0, 0, 0.25]))
+        options["nonlinearity"] = draw(st.sampled_from(["tanh", "tanh", "relu"]))
+        case.scales = draw(st.dictionaries(st.sampled_from(SCALES), st.booleans()))
+        case.training = draw(st.sampled_from([True, True, False]))
         # The norm of a handful of units amplifies rounding errors without bound.
         case.hidden += 7 * (options["norm"] == "layer")
     # So does a gradient that is one number, when its terms cancel.

@@ -191,7 +191,7 @@ def test_export_with_dynamic_sizes(kernels, strict, batch_first):
         assert_twins_agree((module, theirs), input)
     assert kernels.passes["backward"] == 2
     (node,) = (n for n in program.graph.nodes if n.target is torch.ops.fused_gru.gru.default)
-    assert node.meta["val"][2].numel() == 0, "inference would save activations"
+    assert node.meta["val"][-1].numel() == 0, "inference would save activations"
 
 
 @pytest.mark.parametrize("options", [{"norm": "layer"}, OPTIONS[-1]], ids=str)

@@ -159,7 +159,7 @@ def test_opcheck(case):
         torch.library.opcheck(_operators.gru, (*call,))
         call = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (*call,))
         torch.library.opcheck(_operators.gru, call, {"save": True})
-        output, _, saved = _operators.gru(*call, save=True)[:3]
+        output, *_, saved = _operators.gru(*call, save=True)
         needs = [name == "input" for name in DIFFERENTIABLE]
         needs += [i % 3 > 0 for i in range(len(weights))]
         torch.library.opcheck(_operators.gru_backward, (saved, output, None, needs, *call))

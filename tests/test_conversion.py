@@ -64,7 +64,7 @@ def test_parametrised_layer_converts_and_reverts_without_its_copies(kernels):
         assert type(parametrize.remove_parametrizations(layer, "weight_hh_l0")) is cls
 
 
-@pytest.mark.parametrize("options", OPTIONS[:6], ids=str)
+@pytest.mark.parametrize("options", OPTIONS[:-1], ids=str)
 def test_revert_changes_all_or_none(options):
     model = nn.ModuleDict({"plain": fused_gru.GRU(3, 5), "odd": fused_gru.GRU(3, 5, **options)})
     with pytest.raises(ValueError, match=f"{next(iter(options))}.* in odd"):
@@ -100,7 +100,7 @@ def test_explain_names_the_route_and_runs_nothing(kernels):
 
     assert route(layer, input, lengths=[4, 1], resets=torch.zeros(4, 2)) == "autograd"
     assert route(layer, pack(input, [2, 4])) == route(cell, input[0, 0]) == "autograd"
-    assert route(batch_norm, input) == "reference"
+    assert route(batch_norm, input) == "autograd"
     assert route(meta, input.to("meta")) == "torch"
     with torch.no_grad():
         assert route(layer, input[0]) == route(batch_norm.eval(), input) == "native"
@@ -136,4 +136,4 @@ def test_functional_equals_the_module(kernels, options, training):
         found = outcome(twin, *arguments, call=call, **extras)
         assert_same(found, outcome(layer, *arguments, **extras))
     assert_same(twin.state_dict(), layer.state_dict())
-    assert kernels.passes["backward"] >= 6 or (training and layer.norm == "batch")
+    assert kernels.passes["backward"] >= 6

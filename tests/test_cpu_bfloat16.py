@@ -40,7 +40,9 @@ def test_any_plan_on_any_case(paired, case, plan):
     paired.force_plan(**plan | {"prepacked": True})
     case.dtype, case.hidden = torch.bfloat16, case.hidden + 31
     case.inputs += 3  # a gradient that is one number has any relative error when its terms cancel
-    assert is_paired(case.layer()) == (case.options["norm"] is None)
+    folded = case.options["norm"] == "batch" and not case.training
+    suits = (case.options["norm"] is None or folded) and case.options["nonlinearity"] == "tanh"
+    assert is_paired(case.layer()) == suits
     case.check(paired)
 
 

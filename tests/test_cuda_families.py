@@ -24,7 +24,10 @@ def test_random_cases(cuda_backend, family, case):
     case.options["num_layers"] = min(case.options["num_layers"], 2)
     if family != "step":
         case.dtype, case.hidden = torch.float32, max(case.hidden, 3)
-        case.options.update(reset_after=True, norm=None)
+        case.options.update(reset_after=True, norm=None, zoneout=0, nonlinearity="tanh")
+        # Coupled gates are rewritten for these families, but only on a real GPU.
+        case.options["coupled_gates"] &= cuda_backend.device == "cuda" and case.steps > 1
+        case.scales = {}
     with cuda_backend.only(family):
         case.check(cuda_backend)
 

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from fused_gru._call import Gradients, Results
 
 OWN = {
-    "forward": ["hx", "output", "h_n", "saved"],
+    "forward": ["hx", "output", "h_n", "statistics", "saved"],
     "backward": ["saved", "grad_output", "grad_h_n", "grad_input", "grad_hx", "grad_weights"],
     "explain": ["training"],
 }
@@ -34,13 +34,17 @@ def arguments(call, backend):
     named = dict.fromkeys(SHARED) | call.tensors | {"training": True}
     input, h0, options = named["input"], named["hx"], call.options
     sources = {"output": named["grad_output"], "h_n": h0}
-    sources |= {f"grad_{name}": named[name] for name in ("input", "hx", *call.weights)}
+    sources |= {f"grad_{name}": named[name] for name in call.sources()}
+    if options["norm"] == "batch":
+        sources["statistics"] = h0.new_empty(len(h0), 2, len(named["weights0"]))
     named |= {name: torch.full_like(source, MARK) for name, source in sources.items()}
-    width = backend.saved_per_row(
-        h0.size(2), call.layers, options["bidirectional"], options["norm"]
+    sizes = h0.size(2), call.layers, options["bidirectional"], options["norm"]
+    size = input.shape[:-1].numel() * backend.saved_per_row(*sizes)
+    size += len(named["batch_sizes"] if input.dim() == 2 else input) * backend.saved_per_step(
+        *sizes
     )
     dtype = torch.promote_types(input.dtype, torch.float32)
-    named["saved"] = torch.full((input.shape[:-1].numel() * width,), MARK, dtype=dtype)
+    named["saved"] = torch.full((size,), MARK, dtype=dtype)
     return named, [*sources]
 
 
@@ -51,7 +55,7 @@ def invoke(backend, entry, call, named):
         if entry == "backward":
             grads = {name: named.get(f"grad_{name}") for name in Gradients._fields}
             if "grad_weights" not in named:
-                grads["weights"] = [named[f"grad_{name}"] for name in call.weights]
+                grads["weights"] = [named.get(f"grad_{name}") for name in call.weights]
             descriptor = backend.read_backward(record, named["saved"], Gradients(**grads))
         else:
             descriptor = backend.read(record)
@@ -180,7 +184,7 @@ def test_a_bad_tensor_is_refused_and_nothing_is_written(cpu_backend, entry):
         call = small_call(rng)
         named, results = arguments(call, cpu_backend)
         names = ["input", *call.weights, *SHARED, *OWN[entry]]
-        names += [f"grad_{name}" for name in call.weights if entry == "backward"]
+        names += [f"grad_{name}" for name in call.sources() if entry == "backward"]
         for ruin in RUINS:
             name = rng.choice([name for name in names if named.get(name) is not None])
             with pytest.raises(ValueError):

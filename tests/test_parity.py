@@ -1,5 +1,7 @@
 """Every backend against nn.GRU and _reference.py."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,6 +16,8 @@ VARIANTS = [
     {"norm": "layer"},
     {"coupled_gates": True, "residual": True},
     {"reset_after": False, "recurrent_dropout": 0.5, "norm": "layer", "bias": False},
+    {"norm": "batch", "zoneout": 0.25},
+    {"norm": "batch", "coupled_gates": True, "reset_after": False, "nonlinearity": "relu"},
 ]
 
 
@@ -23,7 +27,7 @@ def test_random_standard_cases(backend, case):
     case.check(backend)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(cases(variants=True))
 def test_random_variants(backend, case):
     case.check(backend)
@@ -37,19 +41,21 @@ def test_16_bit_tensors(backend, dtype, steps, options):
 
 
 @pytest.mark.parametrize("options", [{}, *VARIANTS], ids=str)
-def test_gradcheck(backend, options):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_gradcheck(backend, options, scaled):
     layer = Case(4, 3, 2, 5, STACK | options, torch.float64).layer().to(backend.device)
     names = [name for name, _ in layer.named_parameters()]
     extras = {"lengths": [4, 0, 3], "resets": torch.eye(4, 3)} if options else {}
 
-    def run(input, h0, *weights):
+    def run(input, h0, update, state, *weights):
         torch.manual_seed(0)
-        return torch.func.functional_call(
-            layer, dict(zip(names, weights, strict=True)), (input, h0), extras
-        )
+        given = dict(zip(names, weights, strict=True)) | copy.deepcopy(dict(layer.named_buffers()))
+        scales = {"update_scale": update, "state_scale": state} if scaled else {}
+        return torch.func.functional_call(layer, given, (input, h0), extras | scales)
 
     like = {"dtype": torch.float64, "device": backend.device, "requires_grad": True}
-    sources = torch.randn(4, 3, 2, **like), torch.randn(4, 3, 5, **like), *layer.parameters()
+    shapes = (4, 3, 2), (4, 3, 5), (4, 3, 1), (4, 3, 5)
+    sources = *(torch.rand(shape, **like) for shape in shapes), *layer.parameters()
     assert torch.autograd.gradcheck(run, sources, fast_mode=True)
     assert backend.passes["backward"] > 0
 

@@ -20,6 +20,8 @@ OPTIONS = [
     {"norm": "batch"},
     {"coupled_gates": True},
     {"residual": True},
+    {"zoneout": 0.25},
+    {"nonlinearity": "relu"},
     {"reset_after": False, "norm": "batch", "coupled_gates": True, "residual": True, "bias": False},
 ]
 

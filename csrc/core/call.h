@@ -20,7 +20,7 @@ struct Argument {
 
 // Shapes are those of torch.nn.GRU, or of torch.nn.GRUCell if `cell` is set.
 struct Call : Options {
-  Argument input, hx, batch_sizes, lengths, resets, masks;
+  Argument input, hx, batch_sizes, lengths, resets, update_scale, state_scale, masks, zoneout_seeds;
   // For each cell: weight_ih and weight_hh; bias_ih and bias_hh with `bias`; gain_hh with a norm;
   // and the running mean and variance with batch norm.
   std::vector<Argument> weights;
@@ -34,7 +34,10 @@ struct Call : Options {
     field("batch_sizes", batch_sizes);
     field("lengths", lengths);
     field("resets", resets);
+    field("update_scale", update_scale);
+    field("state_scale", state_scale);
     field("masks", masks);
+    field("zoneout_seeds", zoneout_seeds);
     field("weights", weights);
     field("cell", cell);
     field("bias", bias);
@@ -43,6 +46,8 @@ struct Call : Options {
     field("reset_after", reset_after);
     field("coupled_gates", coupled_gates);
     field("norm", norm);
+    field("nonlinearity", nonlinearity);
+    field("zoneout", zoneout);
     field("mixed_dtypes", mixed_dtypes);
     field("bfloat16_autocast", bfloat16_autocast);
   }
@@ -50,19 +55,20 @@ struct Call : Options {
 
 // Room for what a forward pass writes.
 struct Results {
-  Argument output, h_n, saved;
+  Argument output, h_n, statistics, saved;
 
   template <class Visitor>
   void visit(Visitor&& field) {
     field("output", output);
     field("h_n", h_n);
+    field("statistics", statistics);
     field("saved", saved);
   }
 };
 
 // The gradients of the results, and room for those of the call's tensors that are wanted.
 struct Gradients {
-  Argument output, h_n, input, hx;
+  Argument output, h_n, input, hx, update_scale, state_scale;
   std::vector<Argument> weights;
 
   template <class Visitor>
@@ -71,6 +77,8 @@ struct Gradients {
     field("h_n", h_n);
     field("input", input);
     field("hx", hx);
+    field("update_scale", update_scale);
+    field("state_scale", state_scale);
     field("weights", weights);
   }
 };

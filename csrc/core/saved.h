@@ -1,8 +1,9 @@
 // The layout of what a forward pass saves for backward, on the CPU and the GPU alike.
 //
-// It is one array of the compute dtype. Each layer has the rows of its directions, one direction
-// after the other, and then its output, which is the next layer's input. The last layer's output is
-// not saved, so the caller may change it in place. A row belongs to one step of one sequence.
+// It is one array of the compute dtype, layer after layer. A layer has a row for each step of each
+// sequence, one direction after the other. Then come batch norm's rows for each step, in the same
+// order, and the layer's output, which is the next one's input. The last layer's output is not
+// saved, so the caller may change it in place.
 #pragma once
 
 #include <cstdint>
@@ -16,8 +17,8 @@ enum Slot {
   kSavedReset,
   kSavedUpdate,
   kSavedCandidate,
-  kSavedRecurrent,  // h_n of step.h if the reset comes after the product, and r*m*h if before
-  kSavedPrevious,   // the state that the step started from: zero after a reset, and not masked
+  kSavedRecurrent,  // h_n of step.h if the reset comes after the product, and r*m*g if before
+  kSavedPrevious,   // h: zero after a reset, and neither scaled nor masked
   kSlots
 };
 
@@ -28,20 +29,29 @@ constexpr int kSavedScales = kSavedNormalised + 3, kScalesWidth = 16;
 
 // Sizes and offsets count values.
 struct SavedLayout {
-  int64_t rows, hidden, layers, directions;
+  int64_t rows, steps, hidden, layers, directions;
   Norm norm;
 
   int64_t row_width() const {
-    return norm == Norm::layer ? kSavedScales * hidden + kScalesWidth : kSlots * hidden;
+    if (norm == Norm::none) return kSlots * hidden;
+    return kSavedScales * hidden + (norm == Norm::layer ? kScalesWidth : 0);
   }
-  int64_t cell_offset(int64_t layer, int64_t direction) const {
-    return layer * layer_size() + direction * rows * row_width();
+  // With batch norm, each step has a row of H variances for each gate.
+  int64_t step_width() const { return norm == Norm::batch ? 3 * hidden : 0; }
+
+  int64_t rows_offset(int64_t layer) const { return layer * layer_size(); }
+  int64_t steps_offset(int64_t layer) const {
+    return rows_offset(layer) + directions * rows * row_width();
   }
-  int64_t output_offset(int64_t layer) const { return cell_offset(layer, directions); }
+  int64_t output_offset(int64_t layer) const {
+    return steps_offset(layer) + directions * steps * step_width();
+  }
   int64_t size() const { return output_offset(layers - 1); }
 
  private:
-  int64_t layer_size() const { return directions * rows * (row_width() + hidden); }
+  int64_t layer_size() const {
+    return directions * (rows * (row_width() + hidden) + steps * step_width());
+  }
 };
 
 }  // namespace fused_gru

@@ -53,6 +53,13 @@ struct Checker {
     return time_major(floating(given, name, dimensions.leading.with(width)), 0);
   }
 
+  Scale scale(const Argument& given, const char* name) const {
+    const bool shared = given.rank > 0 && given.shape[given.rank - 1] == 1;
+    Scale found{sequence(given, name, shared ? 1 : stack.hidden), shared ? 1 : stack.hidden};
+    if (shared) found.values.stride[2] = 0;
+    return found;
+  }
+
   Tensor state(const Argument& given, const char* name) const {
     Tensor tensor = floating(given, name, dimensions.state);
     if (!dimensions.has_batch) std::swap(tensor.stride[0], tensor.stride[1]);
@@ -90,7 +97,7 @@ std::vector<Weights> cells_of(const std::vector<Argument>& flat, const Call& cal
   if (flat.size() != cells.size() * tensors_per_cell(call)) {
     throw Refusal("the number of weights does not fit the layers and directions");
   }
-  const Shape rows = Shape{}.with((call.coupled_gates ? 2 : 3) * stack.hidden);
+  const Shape rows = Shape{}.with(stack.gates() * stack.hidden);
   const Argument* next = flat.data();
   for (size_t i = 0; i < cells.size(); ++i) {
     const int64_t inputs = stack.inputs_of(i / stack.directions);
@@ -102,8 +109,8 @@ std::vector<Weights> cells_of(const std::vector<Argument>& flat, const Call& cal
     }
     if (call.norm != Norm::none) cells[i].gain_hh = check.floating(*next++, "gain_hh", rows);
     if (call.norm == Norm::batch) {
-      check.floating(*next++, "running_mean_hh", rows);
-      check.floating(*next++, "running_var_hh", rows);
+      cells[i].running_mean_hh = check.floating(*next++, "running_mean_hh", rows);
+      cells[i].running_var_hh = check.floating(*next++, "running_var_hh", rows);
     }
   }
   return cells;
@@ -152,6 +159,7 @@ Dimensions read_leading(const Call& call, Stack& stack) {
     if (stack.packed()) stack.batch = stack.batch_sizes[0];
   }
   if (stack.steps == 0) throw Refusal("input has no steps");
+  stack.saved_steps = call.batch_sizes ? call.batch_sizes.shape[0] : stack.steps;
   return found;
 }
 
@@ -168,7 +176,8 @@ void read_widths(const Call& call, Stack& stack) {
   stack.hidden = weight_hh.rank == 2 ? weight_hh.shape[1] : 0;
   if (stack.inputs == 0 || stack.hidden == 0) throw Refusal("there are no inputs or no units");
   const int64_t widest = std::max(stack.inputs, stack.hidden);
-  if (widest > kMaxWidth || stack.rows > kMaxValues / widest / stack.layers) {
+  if (widest > kMaxWidth ||
+      std::max(stack.rows, stack.saved_steps) > kMaxValues / widest / stack.layers) {
     throw Refusal("the problem is too large");
   }
 }
@@ -212,6 +221,11 @@ Dimensions validate_stack(const Call& call, DeviceType device_type, Stack& stack
   stack.weights = cells_of(call.weights, call, check);
   read_lengths_and_resets(call, check, stack);
   stack.masks = check.state(call.masks, "masks");
+  stack.update_scale = check.scale(call.update_scale, "update_scale");
+  stack.state_scale = check.scale(call.state_scale, "state_scale");
+  if (!(call.zoneout >= 0 && call.zoneout <= 1)) throw Refusal("zoneout is not a probability");
+  stack.zoneout_seeds =
+      check.exact(call.zoneout_seeds, "zoneout_seeds", Shape{}.with(cells), Dtype::int64);
   return dimensions;
 }
 
@@ -228,6 +242,7 @@ void attach(const Results& results, const Dimensions& dimensions, Forward& pass)
   const Checker check{pass, dimensions, true};
   pass.output = check.sequence(results.output, "output", pass.directions * pass.hidden);
   pass.h_n = check.state(results.h_n, "h_n");
+  pass.statistics = check.floating(results.statistics, "statistics", statistics_shape(pass));
   pass.saved = check.saved(results.saved);
 }
 
@@ -241,6 +256,12 @@ void validate(const Call& call, const Argument& saved, const Gradients& gradient
   pass.grad_h_n = check.state(gradients.h_n, "grad_h_n");
   pass.grad_input = check.sequence(gradients.input, "grad_input", pass.inputs);
   pass.grad_h0 = check.state(gradients.hx, "grad_hx");
+  const auto of_scale = [&](const Argument& given, const char* name, const Scale& scale) {
+    if (given && !scale && pass.rows > 0) throw Refusal(std::string(name) + " has no scale");
+    return Scale{check.sequence(given, name, scale.width), scale.width};
+  };
+  pass.grad_update_scale = of_scale(gradients.update_scale, "grad_update_scale", pass.update_scale);
+  pass.grad_state_scale = of_scale(gradients.state_scale, "grad_state_scale", pass.state_scale);
   pass.grad_weights = cells_of(gradients.weights, call, check);
 }
 

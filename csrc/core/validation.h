@@ -34,6 +34,10 @@ struct Dimensions {
   bool batch_first;  // only with both
 };
 
+inline Shape statistics_shape(const Stack& stack) {
+  return {3, {stack.layers * stack.directions, 2, stack.gates() * stack.hidden}};
+}
+
 // A forward pass takes two steps, so that a host can allocate the results between them.
 Dimensions validate(const Call& call, DeviceType device_type, Forward& pass);
 void attach(const Results& results, const Dimensions& dimensions, Forward& pass);

@@ -1,7 +1,7 @@
 // The CPU backend of one instruction set: runs a stack one layer after another.
 #include <stdexcept>
 
-#include "cpu/layer.h"
+#include "cpu/scales.h"
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
 namespace {
@@ -21,9 +21,15 @@ class Layers {
         saved_(static_cast<T*>(saved.data)) {}
 
   Layer<T> at(int64_t index, const Tensor& input) const {
-    T* const rows = saved_ ? saved_ + layout_.cell_offset(index, 0) : nullptr;
-    return {stack_, sequences_, index, input, {rows, layout_.row_width()}};
+    Layer<T> layer{stack_, sequences_, index, input};
+    if (saved_) layer.saved = {saved_ + layout_.rows_offset(index), layout_.row_width()};
+    if (saved_ && layout_.step_width() > 0) {
+      layer.saved_steps = {saved_ + layout_.steps_offset(index), layout_.step_width()};
+    }
+    return layer;
   }
+
+  const Sequences& sequences() const { return sequences_; }
 
   Tensor saved_output(int64_t index) const {
     if (!saved_) return {};
@@ -79,7 +85,7 @@ void backward_as(const Backward& pass) {
   const Layers<T> layers(pass, pass.saved);
   prefer_huge_pages(pass.grad_input, pass.rows * pass.inputs);
   for (size_t i = 0; i < pass.grad_weights.size(); ++i) {
-    const int64_t gates = kGates * pass.hidden;
+    const int64_t gates = pass.gates() * pass.hidden;
     prefer_huge_pages(pass.grad_weights[i].weight_ih, gates * pass.inputs_of(i / pass.directions));
     prefer_huge_pages(pass.grad_weights[i].weight_hh, gates * pass.hidden);
   }
@@ -87,13 +93,16 @@ void backward_as(const Backward& pass) {
   Scratch scratch;
   Tensor between[2];
   layers.allocate_between(scratch, pass.layers - lowest, between);
+  ScaleGradients<T> grad_scales{{pass, layers.sequences(), pass.grad_update_scale},
+                                {pass, layers.sequences(), pass.grad_state_scale}};
   Tensor grad_output = pass.grad_output;
   for (int64_t i = pass.layers - 1; i >= lowest; --i) {
     const Tensor grad_input = i == lowest ? pass.grad_input : between[(pass.layers - 1 - i) % 2];
     const Tensor input = i == 0 ? pass.input : layers.saved_output(i - 1);
-    backward_layer(pass, layers.at(i, input), grad_output, grad_input);
+    backward_layer(pass, layers.at(i, input), grad_output, grad_input, grad_scales);
     grad_output = grad_input;
   }
+  grad_scales.each([](auto& scale) { scale.finish(); });
 }
 
 template <class T>
@@ -110,19 +119,11 @@ std::string explain_as(const Stack& stack, bool training) {
 
 bool is_double(const Stack& stack) { return stack.compute_dtype() == Dtype::float64; }
 
-void require_lowered(const Stack& stack) {
-  if (stack.coupled_gates || stack.norm == Norm::batch) {
-    throw std::invalid_argument("the kernels lack coupled gates and batch norm");
-  }
-}
-
 void forward(const Forward& pass) {
-  require_lowered(pass);
   is_double(pass) ? forward_as<double>(pass) : forward_as<float>(pass);
 }
 
 void backward(const Backward& pass) {
-  require_lowered(pass);
   is_double(pass) ? backward_as<double>(pass) : backward_as<float>(pass);
 }
 
@@ -131,7 +132,6 @@ std::string explain(const Stack& stack, bool training) {
 }
 
 PrepackedWeights prepack_stack(const Stack& stack, GemmFormat format) {
-  require_lowered(stack);
   if (format == GemmFormat::bfloat16 && (is_double(stack) || !has_bfloat16_gemm())) {
     throw std::invalid_argument("these kernels cannot multiply in bfloat16");
   }

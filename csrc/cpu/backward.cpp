@@ -1,6 +1,8 @@
 // The backward time loop of one layer. Steps leave the gradients of their gates in a block, and
 // each full block goes through the products that give the gradients of the weights and the input.
-#include "cpu/gradients.h"
+#include "cpu/backward_unit.h"
+#include "cpu/batch_norm.h"
+#include "cpu/scales.h"
 #include "cpu/workers.h"
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
@@ -12,51 +14,8 @@ struct BackwardWork {
   const Layer<T>& layer;
   const Tensor& grad_output;
   bool wants_input;
+  const ScaleGradients<T>& grad_scales;
 };
-
-// The matrices of one step of a slice, each with one row for each live sequence.
-template <class T>
-struct BackwardRows {
-  int64_t count, units;
-  int64_t gate_pitch;                      // from one gate to the next in a row of gradients
-  Matrix<T> input_grads, recurrent_grads;  // of x_g and of h_g
-  Matrix<T> sums;                          // their column sums, which are the biases' gradients
-  Matrix<T> mask;
-  Saved<T> saved;
-
-  Matrix<T> of_gate(Matrix<T> grads, int gate) const {
-    return {grads.data + gate * gate_pitch, grads.pitch};
-  }
-};
-
-// A few registers of those, as the unit of core/step.h.
-template <class T, class At>
-struct BackwardUnit {
-  using Value = typename At::V;
-  const BackwardRows<T>& rows;
-  At at;
-
-  FUSED_GRU_INLINE Value masked(Value value) const { return at.masked(value, rows.mask); }
-  FUSED_GRU_INLINE Value saved(Slot slot) const { return at.load_exact(rows.saved[slot]); }
-  FUSED_GRU_INLINE void record(Gate gate, Value of_input, Value of_recurrent) const {
-    at.store(rows.of_gate(rows.input_grads, gate), of_input);
-    at.store(rows.of_gate(rows.recurrent_grads, gate), of_recurrent);
-    at.accumulate(rows.sums[kBiasIhSums + int{gate}], of_input);
-    at.accumulate(rows.sums[kBiasHhSums + int{gate}], of_recurrent);
-  }
-};
-
-// Calls body(unit, the state's gradient, what comes in beside it), which updates that gradient.
-template <class T, class Body>
-FUSED_GRU_INLINE void for_each_unit(const BackwardRows<T>& rows, Matrix<T> carry,
-                                    Matrix<T> incoming, const Body& body) {
-  elementwise<T>(rows.count, rows.units, [=](auto at) FUSED_GRU_LAMBDA {
-    const BackwardUnit<T, decltype(at)> unit{rows, at};
-    auto grad = at.load(carry);
-    body(unit, grad, at.load(incoming));
-    at.store(carry, grad);
-  });
-}
 
 // One slice of the hidden units, and of the input's columns, for one team.
 template <class T>
@@ -68,7 +27,7 @@ class BackwardSlice {
     Matrix<T> recurrent_grads;  // of the recurrent products
 
     Shared(Scratch& scratch, const Plan& plan, const BackwardWork<T>& work) {
-      const int64_t gates = kGates * vectors_for<T>(work.pass.hidden) * kLanes<T>;
+      const int64_t gates = work.pass.gates() * vectors_for<T>(work.pass.hidden) * kLanes<T>;
       input_grads = scratch.matrix<T>(plan.buffer_rows(), gates);
       recurrent_grads = scratch.matrix<T>(plan.buffer_rows(), gates);
     }
@@ -79,20 +38,27 @@ class BackwardSlice {
       : pass_(work.pass),
         layer_(work.layer),
         grad_output_(work.grad_output),
+        grad_scales_(work.grad_scales),
         shared_(shared),
+        index_(index),
+        gates_(pass_.gates()),
+        variant_(pass_.variant()),
         units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
         columns_(Columns<T>::share(work.wants_input ? layer_.inputs() : 0, index, plan.slices)),
-        weight_ih_(scratch, pass_.hidden, columns_,
-                   packs(plan, &Weights::weight_ih, layer_.inputs()), plan.format,
-                   work.wants_input ? plan.block_rows : 0),
-        weight_hh_(scratch, pass_.hidden, units_, packs(plan, &Weights::weight_hh, pass_.hidden),
+        weight_ih_(scratch, pass_, columns_, packs(plan, &Weights::weight_ih, layer_.inputs()),
+                   plan.format, work.wants_input ? plan.block_rows : 0),
+        weight_hh_(scratch, pass_, units_, packs(plan, &Weights::weight_hh, pass_.hidden),
                    plan.format, plan.sequences),
-        totals_(scratch, plan, layer_.inputs(), pass_.hidden, units_) {
-    gain_ = scratch.take<T>(kGates * units_.padded());
+        totals_(scratch, plan, layer_, units_),
+        scales_(scratch, pass_, plan.sequences, units_) {
+    gain_ = scratch.take<T>(gates_ * units_.padded());
     sums_ = scratch.matrix<T>(kSumRows, units_.count);
     carry_ = scratch.matrix<T>(plan.sequences, units_.count);
     incoming_ = scratch.matrix<T>(plan.sequences, units_.count);
     if (pass_.masks) mask_ = scratch.matrix<T>(plan.sequences, pass_.hidden);
+    if (variant_.scales_update || variant_.scales_state)
+      scale_grads_ = scratch.matrix<T>(plan.sequences, units_.count);
+    if (variant_.scales_state) all_scales_ = scratch.matrix<T>(plan.sequences, pass_.hidden);
     const int64_t widest = std::max(layer_.inputs(), pass_.hidden);
     operands_ = scratch.matrix<T>(vectors_for<T>(widest), plan.block_rows * kLanes<T>);
     stage_ = scratch.matrix<T>(kLanes<T>, layer_.inputs());
@@ -106,7 +72,7 @@ class BackwardSlice {
     const Weights& weights = pass_.weights[layer_.cell(direction)];
     weight_ih_.load(weights.weight_ih);
     weight_hh_.load(weights.weight_hh);
-    if (weights.gain_hh) read_gates(weights.gain_hh, pass_.hidden, units_, gain_);
+    if (weights.gain_hh) read_gates(pass_, weights.gain_hh, units_, gain_);
     clear_rows(sums_, kSumRows, units_.count);
   }
 
@@ -121,47 +87,56 @@ class BackwardSlice {
   void gates(const Sweep& sweep, int64_t position, int64_t row) {
     const BackwardRows<T> rows = rows_at(sweep, position, row);
     read_rows(incoming_rows(sweep, position), units_.count, incoming_);
+    const int64_t cell = layer_.cell(direction_);
+    scales_.read_update(sweep, position, cell);
+    scales_.read_state(sweep, position);
+    const Matrix<T> of_output = incoming_;
     const bool reset_after = pass_.reset_after;
-    for_each_unit(rows, carry_, incoming_,
-                  [=](auto& unit, auto& grad, auto of_output) FUSED_GRU_LAMBDA {
-                    grad = grad + of_output;
-                    reset_after ? step::backward(unit, grad) : step::backward_candidate(unit, grad);
-                  });
-    unnormalise(rows, reset_after ? kReset : kUpdate, kGates);
+    update_carry(rows, [=](auto& unit, auto& grad) FUSED_GRU_LAMBDA {
+      grad = grad + unit.at.load(of_output);
+      reset_after ? step::backward(unit, grad) : step::backward_candidate(unit, grad);
+    });
+    if (grad_scales_.update) {
+      scales_.apply_zoneout(sweep, position, cell, scale_grads_, scale_grads_);
+      grad_scales_.update.add(sweep, position, direction_, index_, units_, scale_grads_);
+    }
+    unnormalise(rows, reset_after ? 0 : 1, gates_);
   }
 
   // If the reset comes before the product, r's gradient needs the candidate's of every unit.
   void reset_gate(const Sweep& sweep, int64_t position, int64_t row) {
     const BackwardRows<T> rows = rows_at(sweep, position, row);
-    weight_hh_.apply(shared_.recurrent_grads.from(row, 0), rows.count, kCandidate, kGates, {},
-                     incoming_);
-    for_each_unit(rows, carry_, incoming_,
-                  [](auto& unit, auto& grad, auto of_operand)
-                      FUSED_GRU_LAMBDA { step::backward_reset(unit, of_operand, grad); });
-    unnormalise(rows, kReset, kUpdate);
+    const Matrix<T> of_operand = incoming_;
+    weight_hh_.apply(shared_.recurrent_grads.from(row, 0), rows.count, gates_ - 1, gates_, {},
+                     of_operand);
+    update_carry(rows, [=](auto& unit, auto& grad) FUSED_GRU_LAMBDA {
+      step::backward_reset(unit, unit.at.load(of_operand), grad);
+    });
+    unnormalise(rows, 0, 1);
   }
 
   // Completes the gradient of the state that a step started from.
   void propagate(const Sweep& sweep, int64_t position, int64_t row) {
     const bool first_step = position == sweep.steps - 1;
-    if (first_step && !pass_.grad_h0) return;
+    if (first_step && !pass_.grad_h0 && !grad_scales_.state) return;
     const int64_t rows = sweep.alive(position);
     const Matrix<T> grads = shared_.recurrent_grads.from(row, 0);
 
     Hints hints{.backwards = position % 2 == 1};
     if (rows >= NativeTile::kRows && !first_step) {
-      hints = step_hints(position, saved_at(sweep, position + 1),
+      hints = step_hints(position, layer_.saved_at(direction_, sweep, position + 1, units_.first),
                          incoming_rows(sweep, position + 1), units_.count, 1);
     }
     if (!mask_) {
-      weight_hh_.apply(grads, rows, kReset, of_state(), carry_, carry_, &hints);
+      weight_hh_.apply(grads, rows, 0, of_state(), carry_, carry_, &hints);
     } else {
-      weight_hh_.apply(grads, rows, kReset, of_state(), {}, incoming_, &hints);
+      weight_hh_.apply(grads, rows, 0, of_state(), {}, incoming_, &hints);
       const Matrix<T> carry = carry_, incoming = incoming_, mask = own(mask_);
       elementwise<T>(rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
         at.store(carry, at.load(carry) + at.load(incoming) * at.load(mask));
       });
     }
+    if (variant_.scales_state) unscale(sweep, position);
     layer_.sequences.for_each_reset(sweep.step(position), direction_, sweep.first, rows,
                                     [&](int64_t i) { std::fill_n(carry_[i], units_.padded(), 0); });
   }
@@ -175,11 +150,11 @@ class BackwardSlice {
     };
     totals_.begin_block();
     if (const Matrix<T> total = totals_.recent().weight_hh) {
-      gather_states(sweep, block, kSavedPrevious, mask_);
-      add(total, shared_.recurrent_grads, pass_.hidden, kReset, of_state());
+      gather_operands(sweep, block, kSavedPrevious);
+      add(total, shared_.recurrent_grads, pass_.hidden, 0, of_state());
       if (!pass_.reset_after) {
-        gather_states(sweep, block, kSavedRecurrent, {});
-        add(total, shared_.recurrent_grads, pass_.hidden, kCandidate, kGates);
+        gather_operands(sweep, block, kSavedRecurrent);
+        add(total, shared_.recurrent_grads, pass_.hidden, gates_ - 1, gates_);
       }
     }
     if (const Matrix<T> total = totals_.recent().weight_ih) {
@@ -187,13 +162,13 @@ class BackwardSlice {
         read_to_panels(sweep.rows(layer_.input, position, 0), layer_.inputs(), stage_, operands_,
                        row);
       });
-      add(total, shared_.input_grads, layer_.inputs(), kReset, kGates);
+      add(total, shared_.input_grads, layer_.inputs(), 0, gates_);
     }
   }
 
   void input_gradient(const Sweep& sweep, const Block& block) {
     if (columns_.count == 0) return;
-    weight_ih_.apply(shared_.input_grads.from(block.first_row, 0), block.rows, kReset, kGates, {},
+    weight_ih_.apply(shared_.input_grads.from(block.first_row, 0), block.rows, 0, gates_, {},
                      grad_inputs_);
     sweep.for_each_step(block, [&](int64_t position, int64_t row) {
       write_rows(grad_inputs_.from(row, 0), columns_.count,
@@ -217,12 +192,21 @@ class BackwardSlice {
             .input_grads = shared_.input_grads.from(row, units_.first),
             .recurrent_grads = shared_.recurrent_grads.from(row, units_.first),
             .sums = sums_,
+            .carry = carry_,
+            .variant = variant_,
             .mask = own(mask_),
-            .saved = saved_at(sweep, position)};
+            .update_scale = scales_.update,
+            .state_scale = scales_.state,
+            .scale_grads = scale_grads_,
+            .saved = layer_.saved_at(direction_, sweep, position, units_.first)};
   }
 
-  FUSED_GRU_INLINE Saved<T> saved_at(const Sweep& sweep, int64_t position) const {
-    return layer_.saved_by(direction_).from(sweep.first_row(position), units_.first);
+  // From the gradient of the scaled state to those of the state and of its scale.
+  void unscale(const Sweep& sweep, int64_t position) {
+    update_carry(rows_at(sweep, position, 0),
+                 [](auto& unit, auto& grad) FUSED_GRU_LAMBDA { step::backward_state(unit, grad); });
+    if (!grad_scales_.state) return;
+    grad_scales_.state.add(sweep, position, direction_, index_, units_, scale_grads_);
   }
 
   FUSED_GRU_INLINE Rows incoming_rows(const Sweep& sweep, int64_t position) const {
@@ -230,24 +214,38 @@ class BackwardSlice {
   }
 
   FUSED_GRU_INLINE void unnormalise(const BackwardRows<T>& rows, int first, int last) {
-    for (int gate = first; pass_.norm == Norm::layer && gate < last; ++gate) {
-      normalise_backward(rows.of_gate(rows.recurrent_grads, gate), rows.count, units_.count,
-                         gain_ + gate * units_.padded(), sums_[kGainSums + gate],
-                         rows.saved.norm(gate));
+    for (int gate = first; pass_.norm != Norm::none && gate < last; ++gate) {
+      const auto backward =
+          pass_.norm == Norm::layer ? layer_norm_backward<T> : BatchNorm<T>::backward;
+      backward(rows.of_gate(rows.recurrent_grads, gate), rows.count, units_.count,
+               gain_ + gate * units_.padded(), sums_[kGainSums + gate], rows.saved.norm(gate));
     }
   }
 
-  // Copies what a recurrent product multiplied, for a block's rows, into the operands.
-  void gather_states(const Sweep& sweep, const Block& block, Slot slot, Matrix<T> mask) {
-    const Matrix<T> states = layer_.saved_by(direction_)[slot];
+  // Copies what a recurrent product multiplied, for a block's rows, into the operands: m*g for
+  // kSavedPrevious, and r*m*g for kSavedRecurrent.
+  void gather_operands(const Sweep& sweep, const Block& block, Slot slot) {
     sweep.for_each_step(block, [&](int64_t position, int64_t row) {
-      copy_to_panels(states.from(sweep.first_row(position), 0), sweep.alive(position), pass_.hidden,
-                     mask, operands_.from(0, row * kLanes<T>));
+      const Matrix<T> factors =
+          slot == kSavedPrevious ? mask_times_scale(sweep, position) : Matrix<T>{};
+      copy_to_panels(layer_.saved_at(direction_, sweep, position, 0)[slot], sweep.alive(position),
+                     pass_.hidden, factors, operands_.from(0, row * kLanes<T>));
     });
   }
 
-  // The end of the gates whose recurrent product is of m*h.
-  int of_state() const { return pass_.reset_after ? kGates : kCandidate; }
+  // m*s of all units at a step; absent if there is neither.
+  Matrix<T> mask_times_scale(const Sweep& sweep, int64_t position) const {
+    if (!all_scales_) return mask_;
+    const Matrix<T> scales = all_scales_, mask = mask_;
+    read_rows(sweep.rows(pass_.state_scale.values, position, 0), pass_.hidden, scales);
+    elementwise<T>(mask ? sweep.alive(position) : 0, pass_.hidden, [=](auto at) FUSED_GRU_LAMBDA {
+      at.store(scales, at.load(scales) * at.load(mask));
+    });
+    return scales;
+  }
+
+  // The end of the gates whose recurrent product is of m*g.
+  int of_state() const { return pass_.reset_after ? gates_ : gates_ - 1; }
 
   bool packs(const Plan& plan, Tensor Weights::* matrix, int64_t columns) const {
     const auto usable = [&](int direction) {
@@ -261,10 +259,14 @@ class BackwardSlice {
   const Backward& pass_;
   const Layer<T>& layer_;
   const Tensor& grad_output_;
+  const ScaleGradients<T>& grad_scales_;
   const Shared shared_;
+  const int index_, gates_;
+  const Variant variant_;
   const Columns<T> units_, columns_;
   BackwardWeights<T> weight_ih_, weight_hh_;
   SliceTotals<T> totals_;
+  StepScales<T> scales_;
   int direction_ = 0;
   Tensor grad_input_;
   T* gain_;                // [r | z | n] of these units
@@ -272,6 +274,8 @@ class BackwardSlice {
   Matrix<T> carry_;        // (sequences, units): the gradient of the state
   Matrix<T> incoming_;     // (sequences, units): on its way into the carry
   Matrix<T> mask_;         // (sequences, H)
+  Matrix<T> scale_grads_;  // (sequences, units)
+  Matrix<T> all_scales_;   // (sequences, H): the state scale, for the gradient of weight_hh
   Matrix<T> operands_;     // panels of a block's inputs or states
   Matrix<T> stage_;        // inputs that have to be converted
   Matrix<T> grad_inputs_;  // (block rows, columns)
@@ -343,7 +347,7 @@ void add_directions(const Layer<T>& layer, const Tensor (&terms)[2], const Tenso
 
 template <class T>
 void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& grad_output,
-                    const Tensor& grad_input) {
+                    const Tensor& grad_input, ScaleGradients<T>& grad_scales) {
   const Plan plan = layer.plan(true);
   Scratch scratch;
   Workers<BackwardSlice<T>> workers(plan);
@@ -352,11 +356,12 @@ void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& g
   const int64_t reverse_values =
       pass.directions == 2 && grad_input ? pass.rows * layer.inputs() : 0;
   scratch.allocate([&] {
-    workers.carve(scratch, BackwardWork<T>{pass, layer, grad_output, bool(grad_input)});
+    workers.carve(scratch,
+                  BackwardWork<T>{pass, layer, grad_output, bool(grad_input), grad_scales});
+    grad_scales.each([&](auto& scale) { scale.carve(scratch, plan); });
     cells.clear();
     for (int direction = 0; direction < pass.directions; ++direction) {
-      cells.emplace_back(scratch, pass.grad_weights[layer.cell(direction)], layer.inputs(),
-                         pass.hidden, plan.parts,
+      cells.emplace_back(scratch, pass.grad_weights[layer.cell(direction)], layer, plan.parts,
                          layer.sequences.rows() / plan.parts / plan.block_rows);
     }
     // Each direction has its own gradient of the input. The forward direction's goes straight into
@@ -366,6 +371,7 @@ void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& g
     }
   });
 
+  grad_scales.each([](auto& scale) { scale.begin_layer(); });
   workers.run(layer.sequences, pass.directions, [&](Team& team, auto* slices, const Job& job) {
     job.for_each_sweep(layer.sequences, plan, job.direction == 0, [&](const Sweep& sweep) {
       const auto load = [&](BackwardSlice<T>& slice) {
@@ -377,6 +383,8 @@ void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& g
     });
   });
 
+  grad_scales.each([](auto& scale) { scale.end_layer(); });
+
   constexpr int64_t kValuesPerThread = 1 << 15;
   const int64_t work = reverse_values + pass.directions * cells[0].work();
   const int shares = std::clamp<int64_t>(work / kValuesPerThread, 1, plan.workers());
@@ -386,7 +394,9 @@ void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& g
   });
 }
 
-template void backward_layer(const Backward&, const Layer<float>&, const Tensor&, const Tensor&);
-template void backward_layer(const Backward&, const Layer<double>&, const Tensor&, const Tensor&);
+template void backward_layer(const Backward&, const Layer<float>&, const Tensor&, const Tensor&,
+                             ScaleGradients<float>&);
+template void backward_layer(const Backward&, const Layer<double>&, const Tensor&, const Tensor&,
+                             ScaleGradients<double>&);
 
 }  // namespace fused_gru::cpu::FUSED_GRU_ISA

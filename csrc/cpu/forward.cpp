@@ -1,6 +1,8 @@
 // The forward time loop of one layer. The input is projected a block of steps at a time, so that
 // the projection is still in the cache when the steps use it.
+#include "cpu/batch_norm.h"
 #include "cpu/forward_unit.h"
+#include "cpu/scales.h"
 #include "cpu/workers.h"
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
@@ -20,12 +22,13 @@ class ForwardSlice {
   // What the slices of a team share: the weights, and the operand of the recurrent product.
   struct Shared {
     Prepacked<T> weight_ih, weight_hh;
-    Matrix<T> masked[2];    // (sequences, H): m*h; steps read one and write the other in turn
-    Matrix<T> reset_state;  // (sequences, H): r*m*h, if the reset comes before the product
+    Matrix<T> masked[2];    // (sequences, H): m*g; steps read one and write the other in turn
+    Matrix<T> reset_state;  // (sequences, H): r*m*g, if the reset comes before the product
 
     Shared(Scratch& scratch, const Plan& plan, const ForwardWork<T>& work)
-        : weight_ih{&gemm_for<T>(plan.format), work.pass.hidden, work.layer.inputs()},
-          weight_hh{weight_ih.gemm, work.pass.hidden, work.pass.hidden} {
+        : weight_ih{&gemm_for<T>(plan.format), work.pass.gates(), work.pass.hidden,
+                    work.layer.inputs()},
+          weight_hh{weight_ih.gemm, work.pass.gates(), work.pass.hidden, work.pass.hidden} {
       const Forward& pass = work.pass;
       // A live layer packs its weights for each call, because they can change without a trace.
       if (plan.prepacked && !pass.prepacked)
@@ -42,10 +45,14 @@ class ForwardSlice {
         layer_(work.layer),
         output_(work.output),
         shared_(shared),
+        gates_(pass_.gates()),
+        variant_(pass_.variant()),
         units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
         weight_ih_(scratch, shared.weight_ih, units_, plan, plan.block_rows),
-        weight_hh_(scratch, shared.weight_hh, units_, plan, plan.sequences) {
-    const int64_t gates = kGates * units_.padded();
+        weight_hh_(scratch, shared.weight_hh, units_, plan, plan.sequences),
+        scales_(scratch, pass_, plan.sequences, units_),
+        batch_norm_(scratch, pass_, units_) {
+    const int64_t gates = gates_ * units_.padded();
     for (T** row : {&bias_ih_, &bias_hh_, &gain_}) *row = scratch.take<T>(gates);
     inputs_ = scratch.matrix<T>(plan.block_rows, layer_.inputs());
     projected_ = scratch.matrix<T>(plan.buffer_rows(), gates);
@@ -66,13 +73,15 @@ class ForwardSlice {
       weight_hh_.load(weights.weight_hh);
     }
     read_biases(pass_, cell, units_, bias_ih_, bias_hh_);
-    if (weights.gain_hh) read_gates(weights.gain_hh, pass_.hidden, units_, gain_);
+    if (weights.gain_hh) read_gates(pass_, weights.gain_hh, units_, gain_);
+    if (batch_norm_) batch_norm_.start(weights);
   }
 
   void start(const Sweep& sweep) {
     const int64_t cell = layer_.cell(direction_);
     read_rows(sweep.state_rows(pass_.h0, cell, units_.first), units_.count, state_);
     if (mask_) read_rows(sweep.state_rows(pass_.masks, cell, units_.first), units_.count, mask_);
+    if (variant_.scales_state) return publish_scaled(sweep, 0);
     const Matrix<T> even = own(shared_.masked[0]), odd = own(shared_.masked[1]);
     elementwise<T>(sweep.count, units_.count, [&](auto at) FUSED_GRU_LAMBDA {
       const auto value = at.masked(at.load(state_), mask_);
@@ -85,7 +94,7 @@ class ForwardSlice {
     sweep.for_each_step(block, [&](int64_t position, int64_t row) {
       read_rows(sweep.rows(layer_.input, position, 0), layer_.inputs(), inputs_.from(row, 0));
     });
-    weight_ih_.apply(inputs_, block.rows, kReset, kGates, {bias_ih_, 0},
+    weight_ih_.apply(inputs_, block.rows, 0, gates_, {bias_ih_, 0},
                      projected_.from(block.first_row, 0));
   }
 
@@ -93,23 +102,23 @@ class ForwardSlice {
   // projection.
   void step(const Sweep& sweep, int64_t position, int64_t row) {
     const ForwardRows<T> rows = rows_at(sweep, position, row);
-    recur(sweep, position, rows, shared_.masked[position & 1], kReset, kGates);
+    recur(sweep, position, rows, shared_.masked[position & 1], 0, gates_);
     advance(sweep, position, rows, [](auto& unit) FUSED_GRU_LAMBDA { return step::forward(unit); });
   }
 
   // If the reset comes before the product, a step has these two phases.
   void reset_phase(const Sweep& sweep, int64_t position, int64_t row) {
     const ForwardRows<T> rows = rows_at(sweep, position, row);
-    recur(sweep, position, rows, shared_.masked[position & 1], kReset, kCandidate);
+    recur(sweep, position, rows, shared_.masked[position & 1], 0, gates_ - 1);
     const Matrix<T> operand = own(shared_.reset_state);
-    for_each_unit(rows, [=](auto& unit) FUSED_GRU_LAMBDA {
+    for_each_unit<ForwardUnit, T>(rows, [=](auto& unit) FUSED_GRU_LAMBDA {
       unit.at.store(operand, step::forward_reset(unit));
     });
   }
 
   void candidate_phase(const Sweep& sweep, int64_t position, int64_t row) {
     const ForwardRows<T> rows = rows_at(sweep, position, row);
-    recur(sweep, position, rows, shared_.reset_state, kCandidate, kGates);
+    recur(sweep, position, rows, shared_.reset_state, gates_ - 1, gates_);
     advance(sweep, position, rows,
             [](auto& unit) FUSED_GRU_LAMBDA { return step::forward_candidate(unit); });
   }
@@ -118,6 +127,7 @@ class ForwardSlice {
     write_rows(state_, units_.count,
                sweep.state_rows(pass_.h_n, layer_.cell(direction_), units_.first));
     layer_.sequences.zero_padding(output_, sweep.first, sweep.count, output_column(), units_.count);
+    if (batch_norm_) batch_norm_.finish(pass_.statistics.from(layer_.cell(direction_), 0, 0));
   }
 
  private:
@@ -127,17 +137,20 @@ class ForwardSlice {
             .gate_pitch = units_.padded(),
             .input_terms = projected_.from(row, 0),
             .recurrent_terms = recurrent_,
-            .candidate_bias = bias_hh_ + kCandidate * units_.padded(),
+            .candidate_bias = bias_hh_ + (gates_ - 1) * units_.padded(),
             .previous = state_,
+            .variant = variant_,
             .mask = mask_,
-            .saved = layer_.saved_by(direction_).from(sweep.first_row(position), units_.first)};
+            .update_scale = scales_.update,
+            .state_scale = scales_.state,
+            .saved = layer_.saved_at(direction_, sweep, position, units_.first)};
   }
 
   // Computes N(W_h operand) for gates [first, last).
   FUSED_GRU_INLINE void recur(const Sweep& sweep, int64_t position, const ForwardRows<T>& rows,
                               Matrix<T> operand, int first, int last) {
     Hints hints{.backwards = position % 2 == 1};
-    if (rows.count >= NativeTile::kRows && first == kReset) {
+    if (rows.count >= NativeTile::kRows && first == 0) {
       hints = step_hints(position, rows.saved, output_rows(sweep, position), units_.count, last);
       for (Prefetch& memory : hints.memory) memory.for_writing = true;
     }
@@ -148,9 +161,11 @@ class ForwardSlice {
           std::fill_n(state_[i], rows.gate_pitch, 0);
           std::fill_n(rows.recurrent(first)[i], (last - first) * rows.gate_pitch, 0);
         });
-    for (int gate = first; pass_.norm == Norm::layer && gate < last; ++gate) {
-      normalise(rows.recurrent(gate), rows.count, units_.count, gain_ + gate * rows.gate_pitch,
-                rows.saved.norm(gate));
+    for (int gate = first; pass_.norm != Norm::none && gate < last; ++gate) {
+      T* const gain = gain_ + gate * rows.gate_pitch;
+      const SavedNorm<T> saved = rows.saved.norm(gate);
+      batch_norm_ ? batch_norm_.normalise(gate, rows.recurrent(gate), rows.count, gain, saved)
+                  : layer_norm(rows.recurrent(gate), rows.count, units_.count, gain, saved);
     }
   }
 
@@ -158,13 +173,25 @@ class ForwardSlice {
   template <class NextState>
   FUSED_GRU_INLINE void advance(const Sweep& sweep, int64_t position, const ForwardRows<T>& rows,
                                 const NextState& next_state) {
+    scales_.read_update(sweep, position, layer_.cell(direction_));
     const Matrix<T> state = state_, operand = own(shared_.masked[~position & 1]);
-    for_each_unit(rows, [=](auto& unit) FUSED_GRU_LAMBDA {
+    for_each_unit<ForwardUnit, T>(rows, [=](auto& unit) FUSED_GRU_LAMBDA {
       const auto next = next_state(unit);
       unit.at.store(operand, unit.masked(next));
       unit.at.store(state, next);
     });
     write_rows(state_, units_.count, output_rows(sweep, position));
+    if (variant_.scales_state) publish_scaled(sweep, position + 1);
+  }
+
+  // With a state scale, a step's operand depends on the step. This also reads the scale for it.
+  void publish_scaled(const Sweep& sweep, int64_t position) {
+    if (position == sweep.steps) return;
+    scales_.read_state(sweep, position);
+    const Matrix<T> operand = own(shared_.masked[position & 1]);
+    for_each_unit<ForwardUnit, T>(rows_at(sweep, position, 0), [=](auto& unit) FUSED_GRU_LAMBDA {
+      unit.at.store(operand, unit.masked(step::scaled(unit, unit.previous())));
+    });
   }
 
   FUSED_GRU_INLINE Rows output_rows(const Sweep& sweep, int64_t position) const {
@@ -178,9 +205,13 @@ class ForwardSlice {
   const Layer<T>& layer_;
   const Tensor& output_;
   const Shared shared_;
+  const int gates_;
+  const Variant variant_;
   const Columns<T> units_;
   int direction_ = 0;
   ForwardWeights<T> weight_ih_, weight_hh_;
+  StepScales<T> scales_;
+  BatchNorm<T> batch_norm_;
   T *bias_ih_, *bias_hh_, *gain_;  // (gates)
   Matrix<T> inputs_;               // (block rows, inputs)
   Matrix<T> projected_;            // (buffer rows, gates)

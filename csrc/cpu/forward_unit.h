@@ -15,7 +15,8 @@ struct ForwardRows {
   Matrix<T> input_terms, recurrent_terms;
   T* candidate_bias;  // b_hn, where r multiplies it. The other biases are in the input terms.
   Matrix<T> previous;
-  Matrix<T> mask = {};
+  Variant variant;
+  Matrix<T> mask = {}, update_scale = {}, state_scale = {};
   Saved<T> saved = {};
 
   Matrix<T> input(int gate) const {
@@ -27,15 +28,20 @@ struct ForwardRows {
 };
 
 // A few registers of those, as the unit of core/step.h.
-template <class T, class At>
+template <class T, class At, bool kPlain>
 struct ForwardUnit {
   using Value = typename At::V;
   const ForwardRows<T>& rows;
   At at;
 
-  FUSED_GRU_INLINE Value input(Gate gate) const { return at.load(rows.input(gate)); }
+  FUSED_GRU_INLINE Variant variant() const { return kPlain ? Variant{} : rows.variant; }
+  FUSED_GRU_INLINE Value update_scale() const { return at.load(rows.update_scale); }
+  FUSED_GRU_INLINE Value state_scale() const { return at.load(rows.state_scale); }
+  FUSED_GRU_INLINE Value input(Gate gate) const {
+    return at.load(rows.input(column_of(gate, variant())));
+  }
   FUSED_GRU_INLINE Value recurrent(Gate gate) const {
-    const Value product = at.load(rows.recurrent(gate));
+    const Value product = at.load(rows.recurrent(column_of(gate, variant())));
     return gate == kCandidate ? product + at.load({rows.candidate_bias, 0}) : product;
   }
   FUSED_GRU_INLINE Value previous() const { return at.load(rows.previous); }
@@ -44,15 +50,5 @@ struct ForwardUnit {
     if (rows.saved) at.store_exact(rows.saved[slot], value);
   }
 };
-
-// Calls body(unit) on units that cover the rows.
-template <class T, class Body>
-FUSED_GRU_INLINE void for_each_unit(const ForwardRows<T>& rows, const Body& body) {
-  // The lambda copies the rows, so that the compiler need not reload them after each store.
-  elementwise<T>(rows.count, rows.units, [=](auto at) FUSED_GRU_LAMBDA {
-    const ForwardUnit<T, decltype(at)> unit{rows, at};
-    body(unit);
-  });
-}
 
 }  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -51,10 +51,14 @@ struct PartTotals {
 template <class T>
 class SliceTotals {
  public:
-  SliceTotals(Scratch& scratch, const Plan& plan, int64_t inputs, int64_t hidden, Columns<T> units)
-      : gemm_(gemm_for<T>(plan.format)), inputs_(inputs), hidden_(hidden), units_(units) {
+  SliceTotals(Scratch& scratch, const Plan& plan, const Layer<T>& layer, Columns<T> units)
+      : gemm_(gemm_for<T>(plan.format)),
+        gates_(layer.stack.gates()),
+        inputs_(layer.inputs()),
+        hidden_(layer.stack.hidden),
+        units_(units) {
     if (gemm_.converts()) {
-      converted_ = scratch.matrix<T>(gemm_.operands(plan.block_rows), kGates * units.padded());
+      converted_ = scratch.matrix<T>(gemm_.operands(plan.block_rows), gates_ * units.padded());
     }
   }
 
@@ -122,7 +126,7 @@ class SliceTotals {
   template <class Body>
   void for_own_rows(const Body& body) const {
     const PartialGradients<T>& older = totals_.older;
-    for (int64_t row = units_.first; row < kGates * hidden_; row += hidden_) {
+    for (int64_t row = units_.first; row < gates_ * hidden_; row += hidden_) {
       if (older.weight_ih)
         body(older.weight_ih.from(row, 0), recent().weight_ih.from(row, 0), inputs_);
       if (older.weight_hh)
@@ -131,6 +135,7 @@ class SliceTotals {
   }
 
   const Gemm<T>& gemm_;
+  int gates_;
   int64_t inputs_, hidden_;
   Columns<T> units_;
   Matrix<T> converted_;  // the gradients of the gates, if the format converts them
@@ -143,11 +148,12 @@ template <class T>
 class CellGradients {
  public:
   // `blocks` is about how many each part has.
-  CellGradients(Scratch& scratch, const Weights& grads, int64_t inputs, int64_t hidden, int parts,
+  CellGradients(Scratch& scratch, const Weights& grads, const Layer<T>& layer, int parts,
                 int64_t blocks)
       : grads_(grads),
-        inputs_(inputs),
-        hidden_(hidden),
+        gates_(layer.stack.gates()),
+        inputs_(layer.inputs()),
+        hidden_(layer.stack.hidden),
         period_(blocks < 2 * kPeriod ? 0 : std::max<int64_t>(kPeriod, std::sqrt(blocks))),
         parts_(period_ ? 2 * parts : parts) {
     for (size_t part = 0; part < parts_.size(); ++part) {
@@ -156,10 +162,10 @@ class CellGradients {
       const auto matrix = [&](const Tensor& grad, int64_t columns) {
         if (!grad) return Matrix<T>{};
         if (part == 0 && is_padded<T>(grad, columns)) return in_place<T>(grad);
-        return scratch.matrix<T>(kGates * hidden, columns);
+        return scratch.matrix<T>(gates_ * hidden_, columns);
       };
-      parts_[part] = {matrix(grads.weight_ih, inputs), matrix(grads.weight_hh, hidden),
-                      scratch.matrix<T>(kSumRows, hidden)};
+      parts_[part] = {matrix(grads.weight_ih, inputs_), matrix(grads.weight_hh, hidden_),
+                      scratch.matrix<T>(kSumRows, hidden_)};
     }
   }
 
@@ -171,24 +177,24 @@ class CellGradients {
   // How many values finish() goes through.
   int64_t work() const {
     const auto values = [&](const Tensor& grad, int64_t columns) -> int64_t {
-      return grad ? kGates * hidden_ * columns * (parts_.size() - is_padded<T>(grad, columns)) : 0;
+      return grad ? gates_ * hidden_ * columns * (parts_.size() - is_padded<T>(grad, columns)) : 0;
     };
     return values(grads_.weight_ih, inputs_) + values(grads_.weight_hh, hidden_);
   }
 
   // Adds up the parts and writes the results: one share of the work.
   void finish(int share, int shares) const {
-    const int64_t first = kGates * hidden_ * share / shares;
-    const int64_t count = kGates * hidden_ * (share + 1) / shares - first;
+    const int64_t first = gates_ * hidden_ * share / shares;
+    const int64_t count = gates_ * hidden_ * (share + 1) / shares - first;
     write(&PartialGradients<T>::weight_ih, first, count, inputs_,
           grads_.weight_ih.from(0, first, 0));
     write(&PartialGradients<T>::weight_hh, first, count, hidden_,
           grads_.weight_hh.from(0, first, 0));
     if (share != 0) return;
     const auto sums = &PartialGradients<T>::sums;
-    write(sums, kBiasIhSums, kGates, hidden_, by_gates(grads_.bias_ih, hidden_));
-    write(sums, kBiasHhSums, kGates, hidden_, by_gates(grads_.bias_hh, hidden_));
-    write(sums, kGainSums, kGates, hidden_, by_gates(grads_.gain_hh, hidden_));
+    write(sums, kBiasIhSums, gates_, hidden_, by_gates(grads_.bias_ih, hidden_));
+    write(sums, kBiasHhSums, gates_, hidden_, by_gates(grads_.bias_hh, hidden_));
+    write(sums, kGainSums, gates_, hidden_, by_gates(grads_.gain_hh, hidden_));
   }
 
  private:
@@ -205,6 +211,7 @@ class CellGradients {
   static constexpr int64_t kPeriod = 32;
 
   const Weights& grads_;
+  int gates_;
   int64_t inputs_, hidden_, period_;
   std::vector<PartialGradients<T>> parts_;
 };

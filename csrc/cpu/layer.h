@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "cpu/gemm/weights.h"
-#include "cpu/norm.h"
+#include "cpu/layer_norm.h"
 #include "cpu/planner.h"
 #include "cpu/sequences.h"
 
@@ -20,17 +20,18 @@ inline Machine this_machine() {
           .fast_bfloat16 = has_fast_bfloat16_gemm()};
 }
 
-// One cell's rows of core/saved.h, in the order of Sequences::first_row. Absent in inference.
+// One step's rows of core/saved.h, in the order of Sequences. Absent in inference.
 template <class T>
 struct Saved {
   Matrix<T> rows = {};
   int64_t hidden = 0;
+  T* variances = nullptr;  // batch norm's, at this step
 
   explicit operator bool() const { return bool(rows); }
-  Saved from(int64_t row, int64_t unit) const { return {rows.from(row, unit), hidden}; }
   Matrix<T> operator[](int slot) const { return rows.from(0, slot * hidden); }
   SavedNorm<T> norm(int gate) const {
-    return {(*this)[kSavedNormalised + gate], (*this)[kSavedScales].from(0, gate)};
+    return {(*this)[kSavedNormalised + gate], variances ? Matrix<T>{variances + gate * hidden, 0}
+                                                        : (*this)[kSavedScales].from(0, gate)};
   }
 
   // Some units of the first `count` rows.
@@ -59,31 +60,38 @@ struct Layer {
   const Stack& stack;
   const Sequences& sequences;
   int64_t index;
-  Tensor input;          // sequence tensor
-  Matrix<T> saved = {};  // the rows of this layer's directions; absent in inference
+  Tensor input;  // sequence tensor
+  // This layer's rows of core/saved.h; absent in inference.
+  Matrix<T> saved = {}, saved_steps = {};
 
   int64_t inputs() const { return stack.inputs_of(index); }
   int64_t cell(int direction) const { return index * stack.directions + direction; }
-  Saved<T> saved_by(int direction) const {
-    return {saved.from(direction * stack.rows, 0), stack.hidden};
+  // From some unit on.
+  FUSED_GRU_INLINE Saved<T> saved_at(int direction, const Sweep& sweep, int64_t position,
+                                     int64_t unit) const {
+    return {saved.from(direction * stack.rows + sweep.first_row(position), unit), stack.hidden,
+            saved_steps.from(direction * stack.saved_steps + sweep.step(position), unit).data};
   }
 
   Plan plan(bool backward, const PrepackedWeights* prepacked = nullptr) const {
     const Tensor& weight_hh = stack.weights[cell(0)].weight_hh;
-    const Problem problem{.steps = sequences.length(0),
-                          .batch = stack.batch,
-                          .rows = sequences.rows(),
-                          .inputs = inputs(),
-                          .hidden = stack.hidden,
-                          .directions = stack.directions,
-                          .reset_after = stack.reset_after,
-                          .layer_norm = stack.norm == Norm::layer,
-                          .backward = backward,
-                          .value_bytes = sizeof(T),
-                          .usable_in_place = backward ? is_padded<T>(weight_hh, stack.hidden)
-                                                      : is_readable<T>(weight_hh, stack.hidden),
-                          .bfloat16_products = stack.bfloat16_products(),
-                          .prepacked = prepacked ? std::optional(prepacked->format) : std::nullopt};
+    const Problem problem{
+        .steps = sequences.length(0),
+        .batch = stack.batch,
+        .rows = sequences.rows(),
+        .inputs = inputs(),
+        .hidden = stack.hidden,
+        .directions = stack.directions,
+        .reset_after = stack.reset_after,
+        .norm = stack.norm,
+        .backward = backward,
+        .value_bytes = sizeof(T),
+        .gates = stack.gates(),
+        .usable_in_place = backward ? is_padded<T>(weight_hh, stack.hidden)
+                                    : is_readable<T>(weight_hh, stack.hidden),
+        // Rounding would carry sums across the kink of ReLU, where the gradient jumps.
+        .bfloat16_products = stack.bfloat16_products() && !stack.variant().relu,
+        .prepacked = prepacked ? std::optional(prepacked->format) : std::nullopt};
     return choose_plan(problem, this_machine());
   }
 };
@@ -96,28 +104,45 @@ inline Tensor by_gates(Tensor vector, int64_t hidden) {
 
 // Reads a vector of 3H values into one row, as [r | z | n] of the given units, each padded.
 template <class T>
-void read_gates(const Tensor& vector, int64_t hidden, Columns<T> units, T* row) {
-  const Tensor gates = by_gates(vector, hidden).from(0, 0, units.first);
-  read_rows<T>({gates, kGates}, units.count, {row, units.padded()});
+void read_gates(const Stack& stack, const Tensor& vector, Columns<T> units, T* row) {
+  const Tensor gates = by_gates(vector, stack.hidden).from(0, 0, units.first);
+  read_rows<T>({gates, stack.gates()}, units.count, {row, units.padded()});
 }
 
 // Reads a cell's biases in the same way, and moves all of b_hh that r does not multiply into b_ih.
 template <class T>
 void read_biases(const Stack& stack, int64_t cell, Columns<T> units, T* bias_ih, T* bias_hh) {
-  read_gates(stack.weights[cell].bias_ih, stack.hidden, units, bias_ih);
-  read_gates(stack.weights[cell].bias_hh, stack.hidden, units, bias_hh);
-  const int64_t moved = (stack.reset_after ? kCandidate : kGates) * units.padded();
+  read_gates(stack, stack.weights[cell].bias_ih, units, bias_ih);
+  read_gates(stack, stack.weights[cell].bias_hh, units, bias_hh);
+  const int64_t moved = (stack.gates() - stack.reset_after) * units.padded();
   for (int64_t i = 0; i < moved; ++i) bias_ih[i] += std::exchange(bias_hh[i], 0);
+}
+
+// Calls body(unit) on units of core/step.h that cover the rows of a step. The plain variant gets a
+// loop of its own, without the others' branches.
+template <template <class, class, bool> class Unit, class T, class StepRows, class Body>
+FUSED_GRU_INLINE void for_each_unit(const StepRows& rows, const Body& body) {
+  const auto loop = [&](auto plain) FUSED_GRU_LAMBDA {
+    // The lambda copies the rows, so that the compiler need not reload them after each store.
+    elementwise<T>(rows.count, rows.units, [=](auto at) FUSED_GRU_LAMBDA {
+      const Unit<T, decltype(at), decltype(plain)::value> unit{rows, at};
+      body(unit);
+    });
+  };
+  rows.variant.is_plain() ? loop(std::true_type{}) : loop(std::false_type{});
 }
 
 // forward.cpp: writes the layer's output and its part of h_n.
 template <class T>
 void forward_layer(const Forward& pass, const Layer<T>& layer, const Tensor& output);
 
+template <class T>
+struct ScaleGradients;
+
 // backward.cpp: writes `grad_input`, if present, and the layer's other gradients.
 template <class T>
 void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& grad_output,
-                    const Tensor& grad_input);
+                    const Tensor& grad_input, ScaleGradients<T>& grad_scales);
 
 // single_step.cpp: a plan, if the call is one plain step of a few sequences. With it, inference
 // takes the whole stack at once.

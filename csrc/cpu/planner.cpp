@@ -31,15 +31,18 @@ int64_t vectors(int64_t values, const Sizes& problem, const Machine& machine) {
   return ceil_div(values * problem.value_bytes, machine.vector_bytes);
 }
 
+// Batch norm needs all sequences of a step in one place: one part, and one sweep.
+bool keeps_batch_whole(const Problem& problem) { return problem.norm == Norm::batch; }
+
 // Layer norm needs all units of a row in one place.
 int most_slices(const Problem& problem, const Machine& machine) {
-  return problem.layer_norm ? 1 : vectors(problem.hidden, problem, machine);
+  return problem.norm == Norm::layer ? 1 : vectors(problem.hidden, problem, machine);
 }
 
-// Layer norm amplifies the rounding of operands beyond the accuracy rule. So does a layer of few
+// A norm amplifies the rounding of operands beyond the accuracy rule. So does a layer of few
 // units, which spends most of its time on the gates anyway.
 bool suits_bfloat16(const Problem& problem) {
-  return problem.bfloat16_products && !problem.layer_norm && problem.hidden >= 32;
+  return problem.bfloat16_products && problem.norm == Norm::none && problem.hidden >= 32;
 }
 
 // Weights that the caller has packed decide the format themselves.
@@ -53,7 +56,7 @@ Plan with_format(const Problem& problem, Plan plan, bool bfloat16) {
 // Fills in the blocking of a plan that says how to spread the work.
 Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t units = ceil_div(vectors(problem.hidden, problem, machine), plan.slices);
-  const int64_t row_bytes = 3 * units * machine.vector_bytes;
+  const int64_t row_bytes = problem.gates * units * machine.vector_bytes;
   const int64_t batch = std::max<int64_t>(problem.batch, 1);
   const int64_t rows = std::max({ceil_div(problem.rows, plan.parts), problem.steps, int64_t{1}});
   const bool ragged = problem.rows != problem.steps * problem.batch;
@@ -64,6 +67,7 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t in_l1 = (8 << 10) / row_bytes / machine.tile_rows * machine.tile_rows;
   plan.sequences = std::min(ragged ? batch : ceil_div(batch, plan.parts),
                             distant ? 128 : std::max<int64_t>(in_l1, 32));
+  if (keeps_batch_whole(problem)) plan.sequences = batch;
   // A pipeline idles for one block at each end.
   const int64_t wanted = plan.pipelined ? std::clamp<int64_t>(rows / 10, 12, 192) / 12 * 12
                          : distant      ? 128
@@ -102,7 +106,8 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   const double blocks = std::ceil(rows / plan.block_rows);
 
   // Vectors of weights that a worker multiplies each row by.
-  const double recurrent = 3 * units * problem.hidden, projection = 3 * units * problem.inputs;
+  const double recurrent = problem.gates * units * problem.hidden,
+               projection = problem.gates * units * problem.inputs;
   const auto product = [&](double weights, double trips) {
     return product_cycles(machine, rows,
                           plan.format == GemmFormat::bfloat16 ? weights / 2 : weights, trips);
@@ -113,8 +118,8 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   const double inputs = vectors(problem.inputs, problem, machine);
   double bulk = rows * inputs * kCopyPerVector;
   if (problem.backward) {
-    const double padded_rows = 3.0 * units * machine.vector_bytes / problem.value_bytes;
-    bulk += product(3 * problem.hidden * ceil_div(inputs, plan.slices), blocks) +
+    const double padded_rows = problem.gates * units * machine.vector_bytes / problem.value_bytes;
+    bulk += product(problem.gates * problem.hidden * ceil_div(inputs, plan.slices), blocks) +
             product(padded_rows * (inputs + all_units), blocks) + rows * all_units * kCopyPerVector;
   } else {
     bulk += product(projection, blocks);
@@ -152,11 +157,14 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   if (least < kLaunch) return best;
 
   const int64_t weight_bytes =
-      3 * problem.hidden * (problem.inputs + problem.hidden) * problem.value_bytes;
+      problem.gates * problem.hidden * (problem.inputs + problem.hidden) * problem.value_bytes;
   const int64_t room =
       std::max(kCopyBytes, 5 * problem.rows * problem.hidden * problem.value_bytes);
-  const int most_parts = std::clamp<int64_t>(room / weight_bytes, 1,
-                                             std::min<int64_t>(problem.batch, machine.threads));
+  const int most_parts =
+      keeps_batch_whole(problem)
+          ? 1
+          : std::clamp<int64_t>(room / weight_bytes, 1,
+                                std::min<int64_t>(problem.batch, machine.threads));
   const auto consider = [&](bool split, int parts, int slices, bool pipelined) {
     Plan plan{split, std::min(parts, most_parts), slices};
     plan.pipelined = pipelined;
@@ -181,7 +189,7 @@ Plan plan_for(const Stream& stream, const Machine& machine) {
   const int64_t all_units = vectors(stream.hidden, stream, machine);
   const int64_t k = stream.inputs + (2 * stream.layers - 1) * stream.hidden;
   const auto cycles = [&](int slices) {
-    const double weights = 3 * ceil_div(all_units, slices) * k;
+    const double weights = stream.gates * ceil_div(all_units, slices) * k;
     const double time = product_cycles(machine, stream.batch, weights, 1);
     if (slices == 1) return time;
     return time + launch_cycles(machine, slices) + stream.layers * barrier_cycles(slices);
@@ -208,7 +216,8 @@ Plan choose_plan(const Problem& problem, const Machine& machine) {
   const std::lock_guard lock(forced_mutex);
   Plan plan = forced;
   plan.split_directions &= problem.directions == 2;
-  plan.parts = std::clamp(plan.parts, 1, 256);
+  plan.parts = std::clamp(plan.parts, 1, keeps_batch_whole(problem) ? 1 : 256);
+  if (keeps_batch_whole(problem) && plan.sequences != 0) plan.sequences = INT64_MAX;
   plan.slices = std::clamp(plan.slices, 1, std::min(most_slices(problem, machine), 256));
   plan.pipelined &= plan.slices == 1;
   if (plan.sequences == 0) {

@@ -13,8 +13,11 @@ struct Problem {
   int64_t steps, batch;
   int64_t rows;  // without padding
   int64_t inputs, hidden, directions;
-  bool reset_after, layer_norm, backward;
+  bool reset_after;
+  Norm norm;
+  bool backward;
   int64_t value_bytes;
+  int gates = 3;
   bool usable_in_place = true;               // whether a product can read W_hh with no conversion
   bool bfloat16_products = false;            // whether operands may be rounded to bfloat16
   std::optional<GemmFormat> prepacked = {};  // if the caller has packed the weights already
@@ -22,7 +25,7 @@ struct Problem {
 
 // One step of a few sequences through all layers.
 struct Stream {
-  int64_t batch, inputs, hidden, layers;
+  int64_t batch, inputs, hidden, layers, gates;
   int64_t value_bytes;
 };
 

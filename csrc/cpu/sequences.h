@@ -49,6 +49,9 @@ class Sequences {
     });
   }
 
+  // Where a sequence is in the call's batch.
+  int64_t place(int64_t sequence) const { return order_.empty() ? sequence : order_[sequence]; }
+
   // Some sequences' rows of a sequence tensor at one step, from a column on.
   Rows at_step(const Tensor& tensor, int64_t step, int64_t first, int64_t count,
                int64_t column) const {
@@ -85,7 +88,7 @@ class Sequences {
     if (!resets_) return;
     const int64_t marked = step + reverse, end = std::min(count, alive(marked) - first);
     for (int64_t i = 0; i < end; ++i) {
-      if (*resets_.at(0, marked, order_.empty() ? first + i : order_[first + i])) body(i);
+      if (*resets_.at(0, marked, place(first + i))) body(i);
     }
   }
 

@@ -24,9 +24,9 @@ class SingleStepSlice {
       : pass_(pass), shared_(shared), units_(Columns<T>::share(pass.hidden, index, plan.slices)) {
     input_ = scratch.matrix<T>(pass.batch, pass.inputs);
     previous_ = scratch.matrix<T>(pass.batch, pass.hidden);
-    for (T** row : {&bias_ih_, &bias_hh_}) *row = scratch.take<T>(kGates * units_.padded());
-    input_terms_ = scratch.matrix<T>(pass.batch, kGates * units_.padded());
-    recurrent_terms_ = scratch.matrix<T>(pass.batch, kGates * units_.padded());
+    for (T** row : {&bias_ih_, &bias_hh_}) *row = scratch.take<T>(pass_.gates() * units_.padded());
+    input_terms_ = scratch.matrix<T>(pass.batch, pass_.gates() * units_.padded());
+    recurrent_terms_ = scratch.matrix<T>(pass.batch, pass_.gates() * units_.padded());
   }
 
   void step(int64_t layer) const {
@@ -44,11 +44,12 @@ class SingleStepSlice {
                               .gate_pitch = padded,
                               .input_terms = input_terms_,
                               .recurrent_terms = recurrent_terms_,
-                              .candidate_bias = bias_hh_ + kCandidate * padded,
-                              .previous = own(previous_)};
+                              .candidate_bias = bias_hh_ + (pass_.gates() - 1) * padded,
+                              .previous = own(previous_),
+                              .variant = pass_.variant()};
     const Matrix<T> next = own(shared_.states[layer & 1]);
-    for_each_unit(rows,
-                  [=](auto& unit) FUSED_GRU_LAMBDA { unit.at.store(next, step::forward(unit)); });
+    for_each_unit<ForwardUnit, T>(
+        rows, [=](auto& unit) FUSED_GRU_LAMBDA { unit.at.store(next, step::forward(unit)); });
     write_rows(next, units_.count, {pass_.h_n.from(layer, 0, units_.first), batch});
     if (layer < pass_.layers - 1) return;
     write_rows(next, units_.count, {pass_.output.from(0, 0, units_.first), batch});
@@ -58,8 +59,8 @@ class SingleStepSlice {
   // terms = a * weight^T + bias, if there is one.
   void affine(Matrix<T> a, int64_t k, const Tensor& weight, T* bias, Matrix<T> terms) const {
     const int64_t hidden = pass_.hidden, padded = units_.padded();
-    const int together = units_.count == hidden && padded == hidden ? kGates : 1;
-    for (int gate = 0; gate < kGates; gate += together) {
+    const int together = units_.count == hidden && padded == hidden ? pass_.gates() : 1;
+    for (int gate = 0; gate < pass_.gates(); gate += together) {
       multiply_in_place<T>(a, pass_.batch, k, weight.from(0, gate * hidden + units_.first, 0),
                            together * units_.count, Matrix<T>{bias, 0}.from(0, gate * padded),
                            terms.from(0, gate * padded));
@@ -84,7 +85,8 @@ std::optional<Plan> single_step_plan(const Stack& stack) {
   const bool few =
       stack.batch >= 1 && stack.batch <= 8 && ForwardWeights<T>::vectors_across(stack.batch) == 0;
   const bool plain = stack.directions == 1 && stack.reset_after && stack.norm == Norm::none &&
-                     !stack.lengths && !stack.resets && !stack.masks;
+                     !stack.lengths && !stack.resets && !stack.masks &&
+                     !stack.variant().scales_update && !stack.state_scale;
   if (stack.steps != 1 || !few || !plain) return {};
   int64_t inputs = stack.inputs;
   for (const Weights& cell : stack.weights) {
@@ -92,8 +94,9 @@ std::optional<Plan> single_step_plan(const Stack& stack) {
       return {};
     inputs = stack.hidden;
   }
-  return choose_plan(Stream{stack.batch, stack.inputs, stack.hidden, stack.layers, sizeof(T)},
-                     this_machine());
+  return choose_plan(
+      Stream{stack.batch, stack.inputs, stack.hidden, stack.layers, stack.gates(), sizeof(T)},
+      this_machine());
 }
 
 template <class T>

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "core/zoneout.h"
 #include "layer.h"
 
 namespace fused_gru::cuda {
@@ -12,9 +13,6 @@ namespace {
 constexpr int64_t kMaxRows = 2'000'000'000;
 
 Queue queue_for(const Stack& stack) {
-  if (stack.coupled_gates || stack.norm == Norm::batch) {
-    throw std::invalid_argument("the kernels lack coupled gates and batch norm");
-  }
   if (stack.rows > kMaxRows) throw std::invalid_argument("the input has too many rows for cuBLAS");
   Limits limits = runtime::limits(stack.device);
   if (settings.processors > 0) limits.processors = std::min(limits.processors, settings.processors);
@@ -27,7 +25,7 @@ Problem problem_of(const Stack& stack, const Limits& limits, bool backward) {
           static_cast<int>(stack.hidden),
           static_cast<int>(stack.directions),
           precision_for(stack.input.dtype, stack.norm != Norm::none, settings.allow_tf32, limits),
-          stack.reset_after && stack.norm == Norm::none,
+          stack.reset_after && stack.norm == Norm::none && stack.variant().is_plain(),
           backward};
 }
 
@@ -73,16 +71,33 @@ class Layers {
   Layer<T> at(int64_t index) const {
     const Weights* weights = &stack_.weights[index * stack_.directions];
     const SavedLayout layout = stack_.saved_layout();
-    return {sequences_,
-            problem_.hidden,
-            problem_.directions,
-            static_cast<int>(stack_.rows),
-            stack_.reset_after,
-            stack_.norm == Norm::layer,
-            {weights[0], weights[stack_.directions - 1]},
-            slabs(stack_.masks, index),
-            saved_ ? saved_ + layout.cell_offset(index, 0) : nullptr,
-            static_cast<int>(layout.row_width())};
+    Layer<T> layer{};
+    layer.sequences = sequences_;
+    layer.hidden = problem_.hidden, layer.directions = problem_.directions;
+    layer.gates = stack_.gates(), layer.rows = stack_.rows;
+    layer.reset_after = stack_.reset_after, layer.norm = stack_.norm;
+    layer.variant = stack_.variant();
+    layer.weights[0] = weights[0], layer.weights[1] = weights[stack_.directions - 1];
+    layer.masks = slabs(stack_.masks, index);
+    layer.update_scale = by_origin(stack_.update_scale.values);
+    layer.state_scale = by_origin(stack_.state_scale.values);
+    layer.zoneout_seeds = stack_.zoneout_seeds.from(0, 0, index * stack_.directions);
+    layer.zoneout_threshold = zoneout::threshold(stack_.zoneout);
+    layer.zoneout_factor = 1 - stack_.zoneout;
+    if (!saved_) return layer;
+    layer.saved = saved_ + layout.rows_offset(index), layer.saved_width = layout.row_width();
+    layer.saved_steps = saved_ + layout.steps_offset(index);
+    layer.saved_step_count = layout.steps, layer.saved_step_width = layout.step_width();
+    return layer;
+  }
+
+  // Zeros of shape (D, rows, H), if the scale wants a gradient.
+  T* scale_grads(const Scale& result) {
+    if (!result) return nullptr;
+    const Extent extent{stack_.directions, stack_.rows, stack_.hidden};
+    const Matrix zeros = shared_.matrix(extent.rows(), stack_.hidden, shared_.sum_dtype());
+    shared_.copy({}, extent.on(zeros), extent);
+    return static_cast<T*>(zeros.data);
   }
 
   // In the operands' dtype, which may be narrower than the room that it has.
@@ -123,19 +138,32 @@ class Layers {
   Tensor between_[2];
 };
 
+// An empty batch leaves batch norm's running statistics as they are.
+void keep_statistics(const Workspace& workspace, const Forward& pass) {
+  const Extent row{1, 1, pass.gates() * pass.hidden};
+  for (size_t cell = 0; cell < pass.weights.size(); ++cell) {
+    workspace.copy(pass.weights[cell].running_mean_hh, pass.statistics.from(cell, 0, 0), row);
+    workspace.copy(pass.weights[cell].running_var_hh, pass.statistics.from(cell, 1, 0), row);
+  }
+}
+
 template <class T>
 void forward_as(const Forward& pass) {
-  if (pass.rows == 0) return;
   Layers<T> layers(pass, pass.saved, false);
-  const int64_t gates = 3 * pass.hidden;
+  const int64_t gates = pass.gates() * pass.hidden;
+  if (pass.rows == 0) return keep_statistics(layers.workspace(), pass);
   Tensor input = pass.input;
   for (int64_t i = 0; i < pass.layers; ++i) {
     Workspace workspace = layers.workspace();
     const Tensor output = i == pass.layers - 1 ? pass.output
                           : pass.saved         ? layers.saved_output(i)
                                                : layers.between(i, workspace.operand_dtype());
-    ForwardLayer<T> layer{layers.at(i), static_cast<bool>(pass.saved), layers.slabs(pass.h0, i),
-                          layers.slabs(pass.h_n, i), layers.by_origin(output)};
+    ForwardLayer<T> layer{layers.at(i),
+                          static_cast<bool>(pass.saved),
+                          layers.slabs(pass.h0, i),
+                          layers.slabs(pass.h_n, i),
+                          layers.slabs(pass.statistics, i),
+                          layers.by_origin(output)};
     if (!layer.training) {
       layer.saved = workspace.allocate<T>(pass.directions * pass.rows * gates);
       layer.saved_width = gates;
@@ -159,7 +187,7 @@ template <class T>
 void multiply_factors(Workspace& workspace, const BackwardLayer<T>& layer, const Extent& extent,
                       const Tensor& input, const Tensor& padding, const Tensor& grad_input,
                       const Weights* grads) {
-  const int64_t hidden = layer.hidden, gates = 3 * hidden, rows = layer.rows;
+  const int64_t hidden = layer.hidden, gates = layer.gates * hidden, rows = layer.rows;
   const Extent weight_ih{1, gates, extent.columns};
   const auto factors = [&](int direction, int column) {
     return layer.factors.from(direction * rows, column * hidden);
@@ -185,8 +213,8 @@ void multiply_factors(Workspace& workspace, const BackwardLayer<T>& layer, const
                            factors(direction, operand), result.from(first * hidden, 0),
                            count * hidden, hidden, rows);
       };
-      gate_rows(0, layer.reset_after ? 3 : 2, kOperandFactor);
-      if (!layer.reset_after) gate_rows(2, 1, kResetOperandFactor);
+      gate_rows(0, layer.gates - !layer.reset_after, kOperandFactor);
+      if (!layer.reset_after) gate_rows(layer.gates - 1, 1, kResetOperandFactor);
     });
   }
 }
@@ -195,23 +223,25 @@ template <class T>
 void backward_as(const Backward& pass) {
   Layers<T> layers(pass, pass.saved, true);
   const int64_t hidden = pass.hidden, lowest = pass.lowest_layer();
+  T* const update_scale_grads = layers.scale_grads(pass.grad_update_scale);
+  T* const state_scale_grads = layers.scale_grads(pass.grad_state_scale);
   Tensor grad_output = pass.grad_output;
   for (int64_t i = pass.layers - 1; i >= lowest; --i) {
     Workspace workspace = layers.workspace();
     const Weights* grads = &pass.grad_weights[i * pass.directions];
     if (pass.rows == 0) {
       for (const Weights* own = grads; own != grads + pass.directions; ++own) {
-        workspace.copy({}, own->weight_ih, {1, 3 * hidden, pass.inputs_of(i)});
-        workspace.copy({}, own->weight_hh, {1, 3 * hidden, hidden});
+        workspace.copy({}, own->weight_ih, {1, pass.gates() * hidden, pass.inputs_of(i)});
+        workspace.copy({}, own->weight_hh, {1, pass.gates() * hidden, hidden});
         for (const Tensor& vector : {own->bias_ih, own->bias_hh, own->gain_hh}) {
-          workspace.copy({}, vector, {1, 1, 3 * hidden});
+          workspace.copy({}, vector, {1, 1, pass.gates() * hidden});
         }
       }
       continue;
     }
     const int64_t factors =
         (1 + (pass.reset_after ? kOperandFactor : kResetOperandFactor)) * hidden;
-    const int totals = (kGainTotals + 3 * (pass.norm != Norm::none)) * hidden;
+    const int totals = (kGainTotals + pass.gates() * (pass.norm != Norm::none)) * hidden;
     const BackwardLayer<T> layer{
         layers.at(i),
         layers.by_origin(grad_output),
@@ -219,7 +249,9 @@ void backward_as(const Backward& pass) {
         layers.slabs(pass.grad_h0, i),
         workspace.matrix(pass.directions * pass.rows, factors, workspace.operand_dtype()),
         workspace.allocate<T>(pass.directions * pass.batch * totals),
-        totals};
+        totals,
+        update_scale_grads,
+        state_scale_grads};
     layers.run_time_loop(workspace, layer);
     add_totals(workspace.queue, layer, grads);
     const Tensor grad_input =
@@ -229,6 +261,10 @@ void backward_as(const Backward& pass) {
                      i == 0 ? pass.lengths : Tensor{}, grad_input, grads);
     grad_output = grad_input;
   }
+  const Queue queue = layers.workspace().queue;
+  const Extent extent = layers.sequence(hidden);
+  sum_scale_gradient(queue, update_scale_grads, pass.directions, extent, pass.grad_update_scale);
+  sum_scale_gradient(queue, state_scale_grads, pass.directions, extent, pass.grad_state_scale);
 }
 
 bool is_double(const Stack& stack) { return stack.compute_dtype() == Dtype::float64; }

@@ -19,29 +19,40 @@ struct Sequences {
 template <class T>
 struct Layer {
   Sequences sequences;
-  int hidden, directions;
+  int hidden, directions, gates;
   int rows;
-  bool reset_after, layer_norm;
+  bool reset_after;
+  Norm norm;
+  Variant variant;
   Weights weights[2];
-  Tensor masks;  // (D, B, H), optional
+  Tensor masks;                      // (D, B, H), optional
+  Tensor update_scale, state_scale;  // sequence tensors of width H, optional
+  // Zoneout: seeds (D) and their threshold in training, and else the factor of the update scale.
+  Tensor zoneout_seeds;
+  int zoneout_threshold;
+  T zoneout_factor;
   // (D, rows, saved_width): see core/saved.h. Until a step has run, the slots of its gates hold
   // their input terms.
   T* saved;
   int saved_width;
+  T* saved_steps;  // (D, saved_step_count, saved_step_width), with batch norm
+  int saved_step_count, saved_step_width;
 };
 
 template <class T>
 struct ForwardLayer : Layer<T> {
-  bool training;   // if not, a saved row is just the three input terms
-  Tensor h0, h_n;  // (D, B, H), optional
-  Tensor output;   // sequence tensor of width D*H
+  bool training;      // if not, a saved row is just the three input terms
+  Tensor h0, h_n;     // (D, B, H), optional
+  Tensor statistics;  // (D, 2, 3H), optional
+  Tensor output;      // sequence tensor of width D*H
 };
 
 // Columns of a row of factors, in units of H: the gradients of the three input products, those of
-// the recurrent ones, m*h, and with the reset before, r*m*h. They are zero in padding.
+// the recurrent ones, m*g, and with the reset before, r*m*g. They are zero in padding. Coupled
+// gates leave the third column of a group unused, here and in the totals.
 constexpr int kRecurrentFactors = 3, kOperandFactor = 6, kResetOperandFactor = 7;
 // Columns of a sequence's totals over its steps, in units of H: the gradients of the sums of r, z
-// and n, that of n's recurrent term, and with layer norm those of the three gains.
+// and n, that of n's recurrent term, and with a norm those of the three gains.
 constexpr int kRecurrentTotal = 3, kGainTotals = 4;
 
 template <class T>
@@ -51,6 +62,8 @@ struct BackwardLayer : Layer<T> {
   Matrix factors;            // (D * rows, 7H or 8H), of the operands' dtype
   T* totals;                 // (D, B, totals_width)
   int totals_width;
+  // (D, rows, H), null if not wanted. Each layer adds to them.
+  T *update_scale_grads, *state_scale_grads;
 };
 
 // `first_rows` has T + 1 entries on the host if the input is packed, and else none.
@@ -70,6 +83,12 @@ bool run_grid(Workspace& workspace, const BackwardLayer<float>& layer, const Til
 
 // Fills in first_rows and lengths for packed input.
 void upload_packing(Workspace& workspace, const std::vector<int>& first_rows, Sequences& sequences);
+
+// Adds up `grads` of shape (D, rows, H) over the directions, and over the units if `result` has one
+// value for them all. Absent `grads` give nothing.
+template <class T>
+void sum_scale_gradient(const Queue& queue, const T* grads, int directions, const Extent& extent,
+                        const Scale& result);
 
 // Adds the totals up over the batch, into the gradients of the biases and gains of each direction.
 template <class T>

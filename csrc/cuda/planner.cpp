@@ -95,18 +95,18 @@ std::optional<Plan> grid_plan(const Problem& problem, const Limits& limits) {
 
 }  // namespace
 
-Precision precision_for(Dtype input, bool layer_norm, bool allow_tf32, const Limits& limits) {
+Precision precision_for(Dtype input, bool has_norm, bool allow_tf32, const Limits& limits) {
   if (input == Dtype::float64) return Precision::float64;
   // Layer norm amplifies the rounding of operands, so it gets more bits than a 16-bit input has.
-  if (input == Dtype::float16) return layer_norm ? Precision::float32 : Precision::float16;
+  if (input == Dtype::float16) return has_norm ? Precision::float32 : Precision::float16;
   if (limits.architecture < 80) return Precision::float32;
-  if (input == Dtype::bfloat16) return layer_norm ? Precision::tf32 : Precision::bfloat16;
+  if (input == Dtype::bfloat16) return has_norm ? Precision::tf32 : Precision::bfloat16;
   return allow_tf32 ? Precision::tf32 : Precision::float32;
 }
 
 Plan plan_for(const Problem& problem, const Limits& limits, std::optional<Family> preferred) {
   Plan best = step_plan(problem, limits);
-  const bool persistent = problem.one_phase && problem.precision != Precision::float64;
+  const bool persistent = problem.plain && problem.precision != Precision::float64;
   if (!persistent || problem.batch == 0 || preferred == Family::step) return best;
   for (const auto& plan : {block_plan(problem, limits), grid_plan(problem, limits)}) {
     if (plan && plan->family == preferred) return *plan;

@@ -21,7 +21,7 @@ constexpr Dtype storage_of(Precision precision) {
   return kDtypes[static_cast<int>(precision)];
 }
 
-Precision precision_for(Dtype input, bool layer_norm, bool allow_tf32, const Limits& limits);
+Precision precision_for(Dtype input, bool has_norm, bool allow_tf32, const Limits& limits);
 
 template <class T>
 constexpr T divide_up(T value, T divisor) {
@@ -49,7 +49,7 @@ struct Tiling {
 struct Problem {
   int steps, batch, hidden, directions;
   Precision precision;
-  bool one_phase;  // reset after, and no layer norm
+  bool plain;  // whether the step is torch's, which is all that the persistent kernels take
   bool backward;
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/zoneout.h"
 #include "unit.h"
 
 namespace fused_gru::cuda {
@@ -12,6 +13,41 @@ namespace fused_gru::cuda {
 enum class Phase { whole, gates, candidate, boundary };
 
 constexpr int kStepThreads = 256;
+
+// Gates [first, end), counted as their columns are.
+struct GateRange {
+  int first, end;
+};
+
+// Zoneout's factor of the update scale: 0 or 1 in training.
+template <class T>
+FUSED_GRU_DEVICE T zoneout_factor(const Layer<T>& layer, const Track& track, int step, int unit) {
+  const Tensor& seeds = layer.zoneout_seeds;
+  if (!seeds.data) return layer.zoneout_factor;
+  const uint64_t seed = static_cast<const uint64_t*>(seeds.data)[track.direction * seeds.stride[2]];
+  const int drawn = zoneout::draw<uint32_t>(zoneout::row_key(seed, step, track.sequence), unit);
+  return drawn >= layer.zoneout_threshold;
+}
+
+// At a step where the sequence is alive.
+template <class T>
+FUSED_GRU_DEVICE UnitOptions<T> options_at(const Layer<T>& layer, const Track& track, int step,
+                                           int unit) {
+  const int origin = origin_of(layer.sequences, step);
+  const T update = load<T>(layer.update_scale, origin, track.sequence, unit, 1);
+  return {layer.variant, track.mask(layer, unit), update * zoneout_factor(layer, track, step, unit),
+          load<T>(layer.state_scale, origin, track.sequence, unit, 1)};
+}
+
+// step_batch_norm.cu. The first replaces the products (D, B, 3H) of some gates by N of them, and
+// adds their statistics to `sums`. The second turns the gradients of those into factors.
+constexpr int kBatchNormSums = 3;  // for each direction and column: means, variances and steps
+template <class T>
+void run_batch_norm(const Queue& queue, const ForwardLayer<T>& layer, int position, GateRange gates,
+                    T* products, double* sums);
+template <class T>
+void run_batch_norm(const Queue& queue, const BackwardLayer<T>& layer, int position,
+                    GateRange gates, T* terms);
 
 // The units of this thread. With layer norm one block has them all.
 template <class Body>
@@ -44,7 +80,8 @@ FUSED_GRU_DEVICE void to_means(T (&sums)[kCount], int hidden) {
 template <class T>
 Launch step_launch(const Layer<T>& layer) {
   const int threads = std::min(divide_up(layer.hidden, 32) * 32, kStepThreads);
-  const int parts = layer.layer_norm ? 1 : std::min(divide_up(layer.hidden, threads), 1024);
+  const int parts =
+      layer.norm == Norm::layer ? 1 : std::min(divide_up(layer.hidden, threads), 1024);
   constexpr int kPartialBytes = 6 * (kStepThreads / 32) * sizeof(T);
   return {{layer.sequences.batch, parts, layer.directions}, threads, kPartialBytes};
 }
@@ -65,7 +102,7 @@ template <class T>
 std::vector<Matrix> recurrent_weights(Workspace& workspace, const Layer<T>& layer) {
   std::vector<Matrix> weights;
   for (int direction = 0; direction < layer.directions; ++direction) {
-    const Extent extent{1, 3 * layer.hidden, layer.hidden};
+    const Extent extent{1, layer.gates * layer.hidden, layer.hidden};
     weights.push_back(workspace.operand(layer.weights[direction].weight_hh, extent));
   }
   return weights;

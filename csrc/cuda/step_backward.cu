@@ -8,9 +8,11 @@ struct BackwardStep {
   BackwardLayer<T> layer;
   T* products;  // (D, B, H): the gradient of the last phase's operand
   T* carry;     // (D, B, H): the state's gradient, still without the products
-  T* terms;     // (D, B, 3H), with layer norm: the gradients of N(product)
+  // (D, B, 3H): with a norm, the gradients of N(product). Coupled gates hold a value there too.
+  T* terms;
   int position;
   Phase phase;
+  GateRange gates;  // whose product follows this phase
 };
 
 // One sequence's rows at one step.
@@ -26,16 +28,16 @@ struct Rows {
     with_elements<T>(layer.factors, [&](auto* data) { put(data[factors + column], value); });
   }
 
-  // Records the gradients of a gate's input term and of its recurrent term.
-  FUSED_GRU_DEVICE void record(int gate, int unit, T input, T recurrent) const {
-    const int hidden = layer.hidden, column = gate * hidden + unit;
-    put_factor(column, input);
-    totals[column] += input;
-    if (gate == 2) totals[kRecurrentTotal * hidden + unit] += recurrent;
-    if (layer.layer_norm) {
-      terms[column] = recurrent;
+  // Stores the gradients of a gate's input term and of its recurrent term.
+  FUSED_GRU_DEVICE void put_gate(Gate gate, int unit, const BackwardUnit<T>& own) const {
+    const int hidden = layer.hidden, column = column_of(gate, layer.variant) * hidden + unit;
+    put_factor(column, own.of_inputs[gate]);
+    totals[column] += own.of_inputs[gate];
+    if (gate == kCandidate) totals[kRecurrentTotal * hidden + unit] += own.of_recurrents[gate];
+    if (layer.norm != Norm::none) {
+      terms[column] = own.of_recurrents[gate];
     } else {
-      put_factor(kRecurrentFactors * hidden + column, recurrent);
+      put_factor(kRecurrentFactors * hidden + column, own.of_recurrents[gate]);
     }
   }
 
@@ -68,6 +70,18 @@ struct Rows {
   }
 };
 
+// From the gradient of a step's scaled state to those of the state and of its scale.
+template <class T>
+FUSED_GRU_DEVICE void unscale(const BackwardLayer<T>& layer, const Track& track, int step, int unit,
+                              T& grad) {
+  const int origin = origin_of(layer.sequences, step);
+  const auto gates = Activations<T>::read(track.saved(layer, origin) + unit, layer.hidden);
+  BackwardUnit<T> own{options_at(layer, track, step, unit), gates};
+  step::backward_state(own, grad);
+  if (!layer.state_scale_grads) return;
+  layer.state_scale_grads[track.row(layer, origin) * layer.hidden + unit] += own.of_state_scale;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kStepThreads)
     step_backward(const __grid_constant__ BackwardStep<T> pass) {
@@ -90,7 +104,9 @@ __global__ void __launch_bounds__(kStepThreads)
     const bool starts = track.starts(sequences, before);
     for_each_unit(hidden, [&](int unit) {
       if (before < track.length) {
-        carry[unit] = carried_back(starts, carry[unit], track.mask(layer, unit), products[unit]);
+        T grad = carried_back(false, carry[unit], track.mask(layer, unit), products[unit]);
+        if (layer.variant.scales_state) unscale(layer, track, before, unit, grad);
+        carry[unit] = starts ? T(0) : grad;
       }
       if (pass.phase == Phase::boundary)
         store(layer.grad_h0, direction, sequence, unit, carry[unit]);
@@ -102,7 +118,7 @@ __global__ void __launch_bounds__(kStepThreads)
   if (step >= track.length && !is_padded(sequences)) return;
   const int origin = origin_of(sequences, step);
   const Rows<T> rows{layer, track.saved(layer, origin), totals,
-                     layer.layer_norm ? track.own(layer, pass.terms, 3 * hidden) : nullptr,
+                     pass.terms ? track.own(layer, pass.terms, layer.gates * hidden) : nullptr,
                      track.row(layer, origin) * layer.factors.pitch};
   if (step >= track.length) {
     return for_each_unit(hidden, [&](int unit) {
@@ -114,25 +130,34 @@ __global__ void __launch_bounds__(kStepThreads)
 
   for_each_unit(hidden, [&](int unit) {
     const Activations<T> gates = Activations<T>::read(rows.saved + unit, hidden);
-    const auto record = [&](Gate gate, T of_input, T of_recurrent) {
-      rows.record(gate, unit, of_input, of_recurrent);
-    };
-    const BackwardUnit<T, decltype(record)> own{gates, track.mask(layer, unit), record};
-    if (pass.phase == Phase::gates) return step::backward_reset(own, products[unit], carry[unit]);
+    BackwardUnit<T> own{options_at(layer, track, step, unit), gates};
+    const bool coupled = layer.variant.coupled_gates;
+    if (pass.phase == Phase::gates) {
+      if (coupled) own.hold(rows.terms[unit]);
+      step::backward_reset(own, products[unit], carry[unit]);
+      return rows.put_gate(kReset, unit, own);
+    }
     T grad = carry[unit] + load<T>(layer.grad_output, origin, sequence, direction * hidden + unit);
     if (pass.phase == Phase::whole) {
       step::backward(own, grad);
+      rows.put_gate(kReset, unit, own);
     } else {
       step::backward_candidate(own, grad);
+      if (coupled) rows.terms[unit] = own.held();
       rows.put_factor(kResetOperandFactor * hidden + unit, own.saved(kSavedRecurrent));
     }
-    rows.put_factor(kOperandFactor * hidden + unit, own.masked(own.saved(kSavedPrevious)));
+    if (!coupled) rows.put_gate(kUpdate, unit, own);
+    rows.put_gate(kCandidate, unit, own);
+    const T operand = own.masked(step::scaled(own, own.saved(kSavedPrevious)));
+    rows.put_factor(kOperandFactor * hidden + unit, operand);
     carry[unit] = grad;
+    if (layer.update_scale_grads) {
+      layer.update_scale_grads[track.row(layer, origin) * hidden + unit] +=
+          own.of_update_scale * zoneout_factor(layer, track, step, unit);
+    }
   });
-  if (layer.layer_norm) {
-    rows.normalise_backward(layer.weights[direction].gain_hh,
-                            pass.phase == Phase::candidate ? 2 : 0,
-                            pass.phase == Phase::gates ? 2 : 3);
+  if (layer.norm == Norm::layer) {
+    rows.normalise_backward(layer.weights[direction].gain_hh, pass.gates.first, pass.gates.end);
   }
 }
 
@@ -146,18 +171,23 @@ void run_steps(Workspace& workspace, const BackwardLayer<T>& layer,
   const int64_t tracks = int64_t{layer.directions} * sequences.batch;
   const std::vector<Matrix> weights = recurrent_weights(workspace, layer);
   const Matrix products = workspace.matrix(tracks, hidden, workspace.sum_dtype());
+  const bool has_terms = layer.norm != Norm::none || layer.variant.coupled_gates;
+  const bool owes_start = layer.grad_h0 || layer.state_scale_grads;
   BackwardStep<T> pass{layer,
                        static_cast<T*>(products.data),
                        workspace.allocate<T>(tracks * hidden),
-                       layer.layer_norm ? workspace.allocate<T>(tracks * 3 * hidden) : nullptr,
+                       has_terms ? workspace.allocate<T>(tracks * layer.gates * hidden) : nullptr,
                        0,
-                       Phase::whole};
+                       Phase::whole,
+                       {}};
   const Launch shape = step_launch(layer);
   const auto run = [&](Phase phase, int first_gate, int gates) {
-    pass.phase = phase;
+    pass.phase = phase, pass.gates = {first_gate, first_gate + gates};
     launch(workspace.queue, step_backward<T>, shape, pass);
-    // The very last product serves grad_h0 alone.
-    if (first_gate == 0 && pass.position == sequences.steps - 1 && !layer.grad_h0) return;
+    if (layer.norm == Norm::batch)
+      run_batch_norm(workspace.queue, layer, pass.position, pass.gates, pass.terms);
+    // The very last product serves only the gradients of h0 and of the first step's state scale.
+    if (first_gate == 0 && pass.position == sequences.steps - 1 && !owes_start) return;
     for (int direction = 0; direction < layer.directions; ++direction) {
       const StepRows rows(sequences, first_rows, pass.position, !direction);
       const Matrix grads = layer.factors.from(int64_t{direction} * layer.rows + rows.first,
@@ -169,14 +199,14 @@ void run_steps(Workspace& workspace, const BackwardLayer<T>& layer,
   };
   for (; pass.position < sequences.steps; ++pass.position) {
     if (layer.reset_after) {
-      run(Phase::whole, 0, 3);
+      run(Phase::whole, 0, layer.gates);
     } else {
-      run(Phase::candidate, 2, 1);
-      run(Phase::gates, 0, 2);
+      run(Phase::candidate, layer.gates - 1, 1);
+      run(Phase::gates, 0, layer.gates - 1);
     }
   }
   pass.phase = Phase::boundary;
-  if (layer.grad_h0) launch(workspace.queue, step_backward<T>, shape, pass);
+  if (owes_start) launch(workspace.queue, step_backward<T>, shape, pass);
 }
 
 template void run_steps(Workspace&, const BackwardLayer<float>&, const std::vector<int>&);

@@ -11,6 +11,7 @@ struct ForwardStep {
   Tensor operand;  // (D, B, H): what the next product multiplies
   int position;
   Phase phase;
+  GateRange gates;  // whose products this phase has
 };
 
 // Replaces the products of gates [first, end) by N(product).
@@ -53,15 +54,21 @@ __global__ void __launch_bounds__(kStepThreads)
   const int hidden = layer.hidden, sequence = track.sequence, direction = track.direction;
   const int step = step_at(pass.position, sequences.steps, direction);
   const bool starts = track.starts(sequences, step);
-  const auto publish = [&](int unit, T value) {
-    store(pass.operand, direction, sequence, unit, value * track.mask(layer, unit));
+  // Hands a state to the product of some step of this sequence.
+  const auto publish = [&](int unit, T value, int to_step) {
+    const UnitOptions<T> options = options_at(layer, track, to_step, unit);
+    store(pass.operand, direction, sequence, unit, options.masked(step::scaled(options, value)));
   };
 
   if (pass.phase == Phase::boundary) {
     return for_each_unit(hidden, [&](int unit) {
       const T initial = load<T>(layer.h0, direction, sequence, unit);
-      publish(unit, starts ? T(0) : initial);
-      if (track.length == 0) store(layer.h_n, direction, sequence, unit, initial);
+      if (track.length > 0) {
+        publish(unit, starts ? T(0) : initial, step_at(0, track.length, direction));
+      } else {
+        store(pass.operand, direction, sequence, unit, T(0));
+        store(layer.h_n, direction, sequence, unit, initial);
+      }
     });
   }
   const int origin = origin_of(sequences, step);
@@ -72,28 +79,26 @@ __global__ void __launch_bounds__(kStepThreads)
 
   T* saved = track.saved(layer, origin);
   T* state = track.own(layer, pass.state, hidden);
-  T* products = track.own(layer, pass.products, 3 * hidden);
-  if (layer.layer_norm) {
-    normalise(layer, track, products, saved, pass.phase == Phase::candidate ? 2 : 0,
-              pass.phase == Phase::gates ? 2 : 3);
+  T* products = track.own(layer, pass.products, layer.gates * hidden);
+  if (layer.norm == Norm::layer) {
+    normalise(layer, track, products, saved, pass.gates.first, pass.gates.end);
   }
   const bool first = step == step_at(0, track.length, direction);
   const bool last = step == step_at(track.length - 1, track.length, direction);
-  const bool next_starts = track.starts(sequences, direction ? step - 1 : step + 1);
+  const int next_step = direction ? step - 1 : step + 1;
+  const bool next_starts = track.starts(sequences, next_step);
   for_each_unit(hidden, [&](int unit) {
-    const Biases<T> biases = biases_of(layer, direction, unit);
+    const Biases<T> biases = biases_of(layer, direction, unit, layer.variant);
     const T previous = starts  ? T(0)
                        : first ? load<T>(layer.h0, direction, sequence, unit)
                                : state[unit];
-    const T inputs[] = {saved[unit], saved[hidden + unit], saved[2 * hidden + unit]};
-    const T terms[] = {products[unit], products[hidden + unit], products[2 * hidden + unit]};
-    const ForwardUnit<T> own{inputs,
-                             terms,
-                             biases,
-                             previous,
-                             track.mask(layer, unit),
-                             layer.training ? saved + unit : nullptr,
-                             hidden};
+    // With coupled gates, the update gate's place holds the candidate's, and is not read.
+    const int update = hidden + unit, candidate = (layer.gates - 1) * hidden + unit;
+    const T inputs[] = {saved[unit], saved[update], saved[candidate]};
+    const T terms[] = {products[unit], products[update], products[candidate]};
+    const ForwardUnit<T> own{
+        options_at(layer, track, step, unit),    inputs, terms, biases, previous,
+        layer.training ? saved + unit : nullptr, hidden};
     if (pass.phase == Phase::gates) {
       return store(pass.operand, direction, sequence, unit, step::forward_reset(own));
     }
@@ -101,7 +106,7 @@ __global__ void __launch_bounds__(kStepThreads)
     store_output(layer, track, origin, unit, next);
     if (last) return store(layer.h_n, direction, sequence, unit, next);
     state[unit] = next;
-    publish(unit, next_starts ? T(0) : next);
+    publish(unit, next_starts ? T(0) : next, next_step);
   });
 }
 
@@ -114,11 +119,12 @@ void run_steps(Workspace& workspace, const ForwardLayer<T>& layer,
   const int hidden = layer.hidden;
   const Extent states{layer.directions, sequences.batch, hidden};
   const std::vector<Matrix> weights = recurrent_weights(workspace, layer);
-  const Matrix products = workspace.matrix(states.rows(), 3 * hidden, workspace.sum_dtype());
+  const Matrix products =
+      workspace.matrix(states.rows(), layer.gates * hidden, workspace.sum_dtype());
 
   // A single plain step multiplies h0 where it lies, and saves a launch.
   const bool lone = sequences.steps == 1 && layer.reset_after && !layer.masks &&
-                    !sequences.lengths && !sequences.resets;
+                    !sequences.lengths && !sequences.resets && !layer.state_scale;
   const auto h0 =
       Workspace::in_place(lone ? layer.h0 : Tensor{}, states, workspace.operand_dtype());
   const Matrix operand =
@@ -129,7 +135,12 @@ void run_steps(Workspace& workspace, const ForwardLayer<T>& layer,
                       workspace.allocate<T>(states.rows() * hidden),
                       h0 ? Tensor{} : states.on(operand),
                       0,
-                      Phase::boundary};
+                      Phase::boundary,
+                      {}};
+  const bool batch_norm = layer.norm == Norm::batch;
+  double* const sums =
+      batch_norm ? workspace.allocate<double>(kBatchNormSums * layer.directions * products.pitch)
+                 : nullptr;
   const Launch shape = step_launch(layer);
   const auto run = [&](Phase phase, int first_gate, int gates) {
     for (int direction = 0; direction < layer.directions; ++direction) {
@@ -139,16 +150,18 @@ void run_steps(Workspace& workspace, const ForwardLayer<T>& layer,
           operand.from(slab, 0), weights[direction].from(first_gate * hidden, 0).transpose(),
           products.from(slab, first_gate * hidden), rows.count, gates * hidden, hidden);
     }
-    pass.phase = phase;
+    pass.phase = phase, pass.gates = {first_gate, first_gate + gates};
+    if (batch_norm)
+      run_batch_norm(workspace.queue, layer, pass.position, pass.gates, pass.products, sums);
     launch(workspace.queue, step_forward<T>, shape, pass);
   };
   if (!h0) launch(workspace.queue, step_forward<T>, shape, pass);
   for (; pass.position < sequences.steps; ++pass.position) {
     if (layer.reset_after) {
-      run(Phase::whole, 0, 3);
+      run(Phase::whole, 0, layer.gates);
     } else {
-      run(Phase::gates, 0, 2);
-      run(Phase::candidate, 2, 1);
+      run(Phase::gates, 0, layer.gates - 1);
+      run(Phase::candidate, layer.gates - 1, 1);
     }
   }
 }

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) packing_kernel(const __grid_constant
 template <class T>
 struct Totals {
   const T* totals;
-  int batch, hidden, width;
+  int batch, hidden, gates, width;
   Weights grads[2];
 };
 
@@ -72,10 +72,37 @@ __global__ void __launch_bounds__(kThreads) totals_kernel(const __grid_constant_
   for (int warp = 1; warp < kWarps; ++warp) sum += partials[warp * 32 + thread];
   const Weights& grads = all.grads[direction];
   const int part = column / all.hidden;
-  if (part < 3) store(grads.bias_ih, 0, 0, column, sum);
-  if (part < 2) store(grads.bias_hh, 0, 0, column, sum);
-  if (part == kRecurrentTotal) store(grads.bias_hh, 0, 0, column - all.hidden, sum);
+  if (part < all.gates) store(grads.bias_ih, 0, 0, column, sum);
+  if (part < all.gates - 1) store(grads.bias_hh, 0, 0, column, sum);
+  if (part == kRecurrentTotal) {
+    store(grads.bias_hh, 0, 0, (all.gates - 1) * all.hidden + column % all.hidden, sum);
+  }
   if (part >= kGainTotals) store(grads.gain_hh, 0, 0, column - kGainTotals * all.hidden, sum);
+}
+
+template <class T>
+struct ScaleSum {
+  const T* grads;
+  int directions, rows, inner, hidden;
+  Tensor result;
+  bool shared;  // whether the units share one value
+};
+
+// A warp takes a row.
+template <class T>
+__global__ void __launch_bounds__(kThreads) scale_kernel(const __grid_constant__ ScaleSum<T> all) {
+  const int lane = threadIdx.x % 32, row = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
+  if (row >= all.rows) return;
+  T total = 0;
+  for (int unit = lane; unit < all.hidden; unit += 32) {
+    T sum = 0;
+    for (int64_t i = 0; i < all.directions; ++i)
+      sum += all.grads[(i * all.rows + row) * all.hidden + unit];
+    if (!all.shared) store(all.result, row / all.inner, row % all.inner, unit, sum);
+    total += sum;
+  }
+  for (int lanes = 16; lanes > 0; lanes /= 2) total += shuffle_xor(total, lanes);
+  if (all.shared && lane == 0) store(all.result, row / all.inner, row % all.inner, 0, total);
 }
 
 }  // namespace
@@ -118,7 +145,8 @@ void upload_packing(Workspace& workspace, const std::vector<int>& first_rows,
 
 template <class T>
 void add_totals(const Queue& queue, const BackwardLayer<T>& layer, const Weights* grads) {
-  Totals<T> all{layer.totals, layer.sequences.batch, layer.hidden, layer.totals_width, {}};
+  Totals<T> all{layer.totals, layer.sequences.batch, layer.hidden,
+                layer.gates,  layer.totals_width,    {}};
   std::copy_n(grads, layer.directions, all.grads);
   const auto wanted = [](const Weights& own) { return own.bias_ih || own.bias_hh || own.gain_hh; };
   if (std::none_of(grads, grads + layer.directions, wanted)) return;
@@ -126,6 +154,23 @@ void add_totals(const Queue& queue, const BackwardLayer<T>& layer, const Weights
          {{divide_up(all.width, 32), layer.directions, 1}, kThreads, kThreads * sizeof(T)}, all);
 }
 
+template <class T>
+void sum_scale_gradient(const Queue& queue, const T* grads, int directions, const Extent& extent,
+                        const Scale& result) {
+  if (!grads) return;
+  const int rows = extent.rows();
+  const ScaleSum<T> all{grads,
+                        directions,
+                        rows,
+                        static_cast<int>(extent.inner),
+                        static_cast<int>(extent.columns),
+                        result.values,
+                        result.width == 1};
+  launch(queue, scale_kernel<T>, {{divide_up(rows, kThreads / 32), 1, 1}, kThreads}, all);
+}
+
+template void sum_scale_gradient(const Queue&, const float*, int, const Extent&, const Scale&);
+template void sum_scale_gradient(const Queue&, const double*, int, const Extent&, const Scale&);
 template void add_totals(const Queue&, const BackwardLayer<float>&, const Weights*);
 template void add_totals(const Queue&, const BackwardLayer<double>&, const Weights*);
 

@@ -9,8 +9,14 @@
 
 namespace fused_gru::step {
 
+template <class T>
+struct Selects {
+  static FUSED_GRU_DEVICE T if_less(T a, T b, T yes, T no) { return a < b ? yes : no; }
+  static FUSED_GRU_DEVICE T if_equal(T a, T b, T yes, T no) { return a == b ? yes : no; }
+};
+
 template <>
-struct Math<float> {
+struct Math<float> : Selects<float> {
   static FUSED_GRU_DEVICE float sigmoid(float value) {
     return cuda::fast_reciprocal(1 + cuda::fast_exp2(value * -1.4426950408889634f));
   }
@@ -19,7 +25,7 @@ struct Math<float> {
 };
 
 template <>
-struct Math<double> {
+struct Math<double> : Selects<double> {
   static FUSED_GRU_DEVICE double sigmoid(double value) { return 1 / (1 + ::exp(-value)); }
   static FUSED_GRU_DEVICE double tanh(double value) { return ::tanh(value); }
   static FUSED_GRU_DEVICE double sqrt(double value) { return ::sqrt(value); }
@@ -36,10 +42,11 @@ struct Biases {
 };
 
 template <class T>
-FUSED_GRU_DEVICE Biases<T> biases_of(const Layer<T>& layer, int direction, int unit) {
+FUSED_GRU_DEVICE Biases<T> biases_of(const Layer<T>& layer, int direction, int unit,
+                                     Variant variant = {}) {
   const Weights& weights = layer.weights[direction];
-  const auto bias = [&](const Tensor& tensor, int gate) {
-    return load<T>(tensor, 0, 0, gate * layer.hidden + unit);
+  const auto bias = [&](const Tensor& tensor, Gate gate) {
+    return load<T>(tensor, 0, 0, column_of(gate, variant) * layer.hidden + unit);
   };
   return {{bias(weights.bias_ih, kReset) + bias(weights.bias_hh, kReset),
            bias(weights.bias_ih, kUpdate) + bias(weights.bias_hh, kUpdate),
@@ -66,18 +73,31 @@ struct Activations {
   }
 
   FUSED_GRU_DEVICE T next_state() const {
-    return step::next_state(slots[kSavedUpdate], slots[kSavedCandidate], slots[kSavedPrevious]);
+    return step::blend(slots[kSavedUpdate], slots[kSavedCandidate], slots[kSavedPrevious]);
   }
+};
+
+// What a unit's step has beside its gates. The default is a plain step, as the persistent kernels
+// take it.
+template <class T>
+struct UnitOptions {
+  using Value = T;
+  Variant kind = {};
+  T mask = 1, update = 1, state = 1;
+
+  FUSED_GRU_DEVICE Variant variant() const { return kind; }
+  FUSED_GRU_DEVICE T masked(T value) const { return value * mask; }
+  FUSED_GRU_DEVICE T update_scale() const { return update; }
+  FUSED_GRU_DEVICE T state_scale() const { return state; }
 };
 
 // The unit of core/step.h for a forward step.
 template <class T>
-struct ForwardUnit {
-  using Value = T;
+struct ForwardUnit : UnitOptions<T> {
   const T (&inputs)[kGates];
   const T (&products)[kGates];
   const Biases<T>& biases;
-  T state, mask;
+  T before;
   T* saved;  // null to save nothing
   int pitch;
 
@@ -85,8 +105,7 @@ struct ForwardUnit {
   FUSED_GRU_DEVICE T recurrent(Gate gate) const {
     return gate == kCandidate ? products[gate] + biases.recurrent : products[gate];
   }
-  FUSED_GRU_DEVICE T previous() const { return state; }
-  FUSED_GRU_DEVICE T masked(T value) const { return value * mask; }
+  FUSED_GRU_DEVICE T previous() const { return before; }
   FUSED_GRU_DEVICE void save(Slot slot, T value) const {
     if (saved) saved[slot * pitch] = value;
   }
@@ -98,7 +117,7 @@ FUSED_GRU_DEVICE Activations<T> activations_of(const T (&inputs)[kGates],
                                                const T (&products)[kGates], const Biases<T>& biases,
                                                T previous) {
   Activations<T> found;
-  const ForwardUnit<T> unit{inputs, products, biases, previous, T(1), found.slots, 1};
+  const ForwardUnit<T> unit{{}, inputs, products, biases, previous, found.slots, 1};
   step::forward(unit);
   return found;
 }
@@ -127,28 +146,31 @@ struct Gradients {
   }
 };
 
-// The unit of core/step.h for a backward step.
-template <class T, class Record>
-struct BackwardUnit {
+// The unit of core/step.h for a backward step. It keeps what is recorded, for the kernel to store.
+template <class T>
+struct BackwardUnit : UnitOptions<T> {
   const Activations<T>& activations;
-  T mask;
-  const Record& record;
+  T of_inputs[kGates] = {}, of_recurrents[kGates] = {};
+  T of_update_scale = 0, of_state_scale = 0, kept = 0;
 
   FUSED_GRU_DEVICE T saved(Slot slot) const { return activations.slots[slot]; }
-  FUSED_GRU_DEVICE T masked(T value) const { return value * mask; }
+  FUSED_GRU_DEVICE void record(Gate gate, T of_input, T of_recurrent) {
+    of_inputs[gate] = of_input, of_recurrents[gate] = of_recurrent;
+  }
+  FUSED_GRU_DEVICE void record_update_scale(T grad) { of_update_scale = grad; }
+  FUSED_GRU_DEVICE void record_state_scale(T grad) { of_state_scale = grad; }
+  FUSED_GRU_DEVICE void hold(T value) { kept = value; }
+  FUSED_GRU_DEVICE T held() const { return kept; }
 };
 
 // The way back through activations_of. `grad` goes in as the next state's gradient, and comes out
 // as the previous state's, still without what comes through the product.
 template <class T>
 FUSED_GRU_DEVICE Gradients<T> gradients_of(const Activations<T>& activations, T& grad) {
-  T of_inputs[kGates], of_recurrents[kGates];
-  const auto record = [&](Gate gate, T of_input, T of_recurrent) {
-    of_inputs[gate] = of_input, of_recurrents[gate] = of_recurrent;
-  };
-  const BackwardUnit<T, decltype(record)> unit{activations, T(1), record};
+  BackwardUnit<T> unit{{}, activations};
   step::backward(unit, grad);
-  return {of_inputs[kReset], of_inputs[kUpdate], of_inputs[kCandidate], of_recurrents[kCandidate]};
+  return {unit.of_inputs[kReset], unit.of_inputs[kUpdate], unit.of_inputs[kCandidate],
+          unit.of_recurrents[kCandidate]};
 }
 
 // The gradient of the state before a step. A select, because 0 * NaN would cross a reset.

@@ -103,6 +103,9 @@ py::tuple new_results(const ForwardDescriptor& own, bool save, Results& results)
   return py::make_tuple(
       allocate(results.output, output, own.dtype, own.dimensions.batch_first),
       own.has_h_n ? allocate(results.h_n, own.dimensions.state, own.dtype, false) : py::none(),
+      pass.norm == Norm::batch
+          ? allocate(results.statistics, statistics_shape(pass), pass.compute_dtype(), false)
+          : py::none(),
       save ? allocate(results.saved, saved, pass.compute_dtype(), false) : py::none());
 }
 
@@ -144,9 +147,11 @@ py::list empty_like_each(const py::tuple& sources, const py::tuple& needs) {
   return made;
 }
 
-// For tensors that have no memory to read. Narrow integers keep the result within 64 bits.
-int64_t saved_per_row(int32_t hidden, int16_t layers, bool bidirectional, py::handle norm) {
-  SavedLayout layout{1, hidden, layers, bidirectional ? 2 : 1, Norm::none};
+// What is saved for each row, or for each step: the size is linear in both. This serves tensors
+// whose sizes are symbolic. Narrow integers keep the result within 64 bits.
+template <int kRows, int kSteps>
+int64_t saved_size(int32_t hidden, int16_t layers, bool bidirectional, py::handle norm) {
+  SavedLayout layout{kRows, kSteps, hidden, layers, bidirectional ? 2 : 1, Norm::none};
   Problems().read(norm, "norm", layout.norm);
   return layout.size();
 }
@@ -170,7 +175,8 @@ void bind_backend(py::module_& module, const Backend& backend) {
     return backend.explain(descriptor_in<ForwardDescriptor>(descriptor, backend).pass, training);
   });
   module.def("empty_like_each", empty_like_each);
-  module.def("saved_per_row", saved_per_row);
+  module.def("saved_per_row", saved_size<1, 0>);
+  module.def("saved_per_step", saved_size<0, 1>);
 }
 
 }  // namespace fused_gru::python

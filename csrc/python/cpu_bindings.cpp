@@ -41,7 +41,7 @@ void fused_gru::python::bind_instruction_set(py::module_& module, const Instruct
                               .hidden = hidden,
                               .directions = bidirectional ? 2 : 1,
                               .reset_after = true,
-                              .layer_norm = false,
+                              .norm = Norm::none,
                               .backward = backward,
                               .value_bytes = sizeof(float)};
         const Plan plan = plan_for(problem, {threads, set.vector_bytes, set.tile_rows, l2_bytes});

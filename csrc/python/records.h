@@ -37,6 +37,15 @@ struct Problems {
     if (!object.is_none()) norm = is(object, "batch") ? Norm::batch : Norm::layer;
   }
 
+  void read(pybind11::handle object, const char*, Nonlinearity& nonlinearity) {
+    if (is(object, "relu")) nonlinearity = Nonlinearity::relu;
+  }
+
+  void read(pybind11::handle object, const char*, double& number) {
+    number = PyFloat_AsDouble(object.ptr());
+    if (number == -1 && PyErr_Occurred()) throw pybind11::error_already_set();
+  }
+
  private:
   static bool is(pybind11::handle object, const char* text) {
     return PyUnicode_Check(object.ptr()) &&

@@ -71,11 +71,12 @@ double value_at(const Tensor& tensor, int64_t i) {
 class Case {
  public:
   explicit Case(std::istream& file) {
-    int norm, count;
-    file >> call_.bias >> call_.bidirectional >> call_.reset_after >> norm;
+    int norm, nonlinearity, count;
+    file >> call_.bias >> call_.bidirectional >> call_.reset_after >> call_.coupled_gates >> norm >>
+        nonlinearity >> call_.zoneout;
     file >> forced_ >> plan_.split_directions >> plan_.parts >> plan_.slices >> plan_.sequences >>
         plan_.block_rows >> plan_.prepacked >> plan_.pipelined >> count;
-    call_.norm = Norm(norm);
+    call_.norm = Norm(norm), call_.nonlinearity = Nonlinearity(nonlinearity);
     while (count--) read_array(file);
     call_.visit([&](const char* name, auto& field) { fill(name, field); });
     results_.visit([&](const char* name, auto& field) { fill(name, field); });
@@ -157,8 +158,9 @@ class Case {
     if (arrays_.contains(name)) field = arrays_.at(name).argument;
   }
   void fill(const std::string& name, std::vector<Argument>& list) const {
-    while (arrays_.contains(name + std::to_string(list.size()))) {
-      list.push_back(arrays_.at(name + std::to_string(list.size())).argument);
+    // There are as many gradients as weights, but running statistics have an absent one.
+    for (size_t i = 0; arrays_.contains("weights" + std::to_string(i)); ++i) {
+      fill(name + std::to_string(i), list.emplace_back());
     }
   }
   void fill(const std::string&, auto&) const {}

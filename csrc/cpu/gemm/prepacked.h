@@ -7,15 +7,17 @@
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
 
-// The transpose of weights of shape (3H, k): for each gate, a panel for each vector of units.
+// The transpose of weights of shape (gates * H, k): for each gate, a panel for each vector of
+// units.
 template <class T>
 struct Prepacked {
   const Gemm<T>* gemm;
+  int gates;
   int64_t hidden, k;
   Matrix<T> panels = {};
 
   void allocate(Scratch& scratch) {
-    panels = scratch.matrix<T>(kGates * vectors_for<T>(hidden), gemm->operands(k) * kLanes<T>);
+    panels = scratch.matrix<T>(gates * vectors_for<T>(hidden), gemm->operands(k) * kLanes<T>);
   }
 
   // The panels from this gate and unit on.
@@ -26,7 +28,7 @@ struct Prepacked {
   // Fills the panels of some units, so that threads can share the work. `stage` is (lanes, k).
   void pack(const Tensor& weights, Columns<T> units, Matrix<T> stage) const {
     const int64_t end = units.first + units.count;
-    for (int gate = 0; gate < kGates; ++gate) {
+    for (int gate = 0; gate < gates; ++gate) {
       for (int64_t unit = units.first; unit < end; unit += kLanes<T>) {
         const Rows rows{weights.from(0, gate * hidden + unit, 0),
                         std::min<int64_t>(kLanes<T>, end - unit)};
@@ -45,7 +47,7 @@ PrepackedWeights prepack(const Stack& stack, GemmFormat format) {
   scratch.allocate([&] {
     const Matrix<T> stage = scratch.matrix<T>(kLanes<T>, stack.inputs + stack.inputs_of(1));
     const auto packed = [&](const Tensor& weights, int64_t k) {
-      Prepacked<T> matrix{&gemm_for<T>(format), hidden, k};
+      Prepacked<T> matrix{&gemm_for<T>(format), stack.gates(), hidden, k};
       matrix.allocate(scratch);
       if (matrix.panels) matrix.pack(weights, {0, hidden}, stage);
       return PrepackedWeights::Matrix{matrix.panels.data, matrix.panels.pitch};

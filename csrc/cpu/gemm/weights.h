@@ -114,17 +114,18 @@ class ForwardWeights {
 template <class T>
 class BackwardWeights {
  public:
-  BackwardWeights(Scratch& scratch, int64_t hidden, Columns<T> columns, bool packs,
+  BackwardWeights(Scratch& scratch, const Stack& stack, Columns<T> columns, bool packs,
                   GemmFormat format, int64_t most_rows)
       : gemm_(gemm_for<T>(format)),
-        hidden_(hidden),
-        gate_k_(gemm_.operands(hidden)),
+        gates_(stack.gates()),
+        hidden_(stack.hidden),
+        gate_k_(gemm_.operands(hidden_)),
         columns_(columns) {
     if (!packs) return;
-    panels_ = scratch.matrix<T>(columns.vectors(), kGates * gate_k_ * kLanes<T>);
+    panels_ = scratch.matrix<T>(columns.vectors(), gates_ * gate_k_ * kLanes<T>);
     stage_ = scratch.matrix<T>(kLanes<T>, columns.count);
     if (gemm_.converts()) {
-      operands_ = scratch.matrix<T>(most_rows, kGates * vectors_for<T>(gate_k_) * kLanes<T>);
+      operands_ = scratch.matrix<T>(most_rows, gates_ * vectors_for<T>(gate_k_) * kLanes<T>);
     }
   }
 
@@ -133,7 +134,7 @@ class BackwardWeights {
     const Tensor share = weights.from(0, 0, columns_.first);
     b_ = panels_ ? by_panels(panels_) : by_rows(in_place<T>(share));
     if (gemm_.converts()) return load_converted(share);
-    if (panels_) read_to_panels({share, kGates * hidden_}, columns_.count, stage_, panels_, 0);
+    if (panels_) read_to_panels({share, gates_ * hidden_}, columns_.count, stage_, panels_, 0);
   }
 
   // result = start + the product over gates [first, last).
@@ -162,7 +163,7 @@ class BackwardWeights {
 
  private:
   void load_converted(const Tensor& share) {
-    for (int gate = 0; gate < kGates; ++gate) {
+    for (int gate = 0; gate < gates_; ++gate) {
       for (int64_t unit = 0; unit < hidden_; unit += kLanes<T>) {
         const int64_t count = std::min<int64_t>(kLanes<T>, hidden_ - unit);
         read_rows({share.from(0, gate * hidden_ + unit, 0), count}, columns_.count, stage_);
@@ -174,6 +175,7 @@ class BackwardWeights {
   }
 
   const Gemm<T>& gemm_;
+  int gates_;
   int64_t hidden_, gate_k_;  // a gate's length along K: in values, and in operands
   Columns<T> columns_;
   Matrix<T> panels_, stage_;  // absent if the weights are read in place

@@ -35,6 +35,18 @@ struct Math<simd::Vec<T, N>> {
     return fma(c, less, x * more) / fma(c, more, x * less);
   }
 
+  static FUSED_GRU_INLINE V sqrt(V value) {
+    return V::from([&](int i) FUSED_GRU_LAMBDA { return simd::Simd<T>::sqrt(value.at[i]); });
+  }
+  static FUSED_GRU_INLINE V if_less(V a, V b, V yes, V no) {
+    return V::from([&](int i)
+                       FUSED_GRU_LAMBDA { return a.at[i] < b.at[i] ? yes.at[i] : no.at[i]; });
+  }
+  static FUSED_GRU_INLINE V if_equal(V a, V b, V yes, V no) {
+    return V::from([&](int i)
+                       FUSED_GRU_LAMBDA { return a.at[i] == b.at[i] ? yes.at[i] : no.at[i]; });
+  }
+
  private:
   using Limits = std::numeric_limits<T>;
   static constexpr long double kExactLn2 = 0.6931471805599453094L;
@@ -73,14 +85,16 @@ struct Math<simd::Vec<T, N>> {
   }
 };
 
-template <>
-struct Math<float> {
-  static FUSED_GRU_INLINE float sqrt(float value) { return std::sqrt(value); }
+// Layer norm takes one variance at a time.
+template <class T>
+struct ScalarMath {
+  static FUSED_GRU_INLINE T sqrt(T value) { return std::sqrt(value); }
+  static FUSED_GRU_INLINE T if_less(T a, T b, T yes, T no) { return a < b ? yes : no; }
 };
 
 template <>
-struct Math<double> {
-  static FUSED_GRU_INLINE double sqrt(double value) { return std::sqrt(value); }
-};
+struct Math<float> : ScalarMath<float> {};
+template <>
+struct Math<double> : ScalarMath<double> {};
 
 }  // namespace fused_gru::step

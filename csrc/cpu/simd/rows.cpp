@@ -46,6 +46,15 @@ void read_rows(const Rows& from, int64_t columns, Matrix<T> to) {
       for (int64_t k = 0; k < whole; k += kLanes<T>) S::store(to[i] + k, S::load(row + k));
       if (whole < columns) S::store(to[i] + whole, S::load(row + whole, columns - whole));
     }
+  } else if (from.tensor.stride[2] == 0 && holds<T>(from.tensor)) {
+    // One value for each row, as a scale that all units share has, or the gradient of a sum.
+    for (int64_t i = 0; i < count; ++i) {
+      const auto same = S::broadcast(static_cast<const T*>(from.tensor.data)[from.offset(i)]);
+      for (int64_t k = 0; k < whole; k += kLanes<T>) S::store(to[i] + k, same);
+      if (whole < columns) {
+        S::store(to[i] + whole, S::first_lanes(columns - whole) ? same : S::broadcast(0));
+      }
+    }
   } else {
     with_format<T>(from.tensor.dtype, [=, &from](auto format) {
       using Format = decltype(format);
@@ -106,6 +115,9 @@ void zero_rows(const Rows& rows, int64_t columns) {
   const Tensor& tensor = rows.tensor;
   if (!tensor) return;
   const int64_t size = size_of(tensor.dtype), run = tensor.stride[2] == 1 ? columns : 1;
+  if (run == columns && tensor.stride[1] == columns && !rows.order) {
+    return void(std::memset(tensor.data, 0, rows.count * columns * size));
+  }
   for (int64_t i = 0; i < rows.count; ++i) {
     for (int64_t k = 0; k < columns; k += run) {
       std::memset(tensor.at(0, 0, k) + rows.offset(i) * size, 0, run * size);

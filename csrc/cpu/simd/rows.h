@@ -10,11 +10,16 @@ namespace fused_gru::cpu::FUSED_GRU_ISA {
 template <class T>
 constexpr Dtype kDtype = std::is_same_v<T, float> ? Dtype::float32 : Dtype::float64;
 
-// Whether a tensor's rows are plain arrays of T.
+// Whether a tensor's elements can be read as T.
+template <class T>
+bool holds(const Tensor& tensor) {
+  return tensor.dtype == kDtype<T> && reinterpret_cast<uintptr_t>(tensor.data) % sizeof(T) == 0;
+}
+
+// Whether its rows are plain arrays of T.
 template <class T>
 bool is_native(const Tensor& tensor) {
-  return tensor.dtype == kDtype<T> && tensor.stride[2] == 1 &&
-         reinterpret_cast<uintptr_t>(tensor.data) % sizeof(T) == 0;
+  return holds<T>(tensor) && tensor.stride[2] == 1;
 }
 
 // Whether they also end on a whole vector, as rows of scratch do.

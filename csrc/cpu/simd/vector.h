@@ -2,6 +2,7 @@
 // instruction set: the compiler's flags set the width, and FUSED_GRU_ISA names the namespace.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -137,6 +138,12 @@ struct Simd {
 #else
     return a * b + c;
 #endif
+  }
+
+  // The compiler turns this into one instruction.
+  static FUSED_GRU_INLINE Register sqrt(Register value) {
+    for (int i = 0; i < kSize; ++i) value[i] = std::sqrt(value[i]);
+    return value;
   }
 
   // Stops the compiler from loading a value anew for each use.

@@ -7,11 +7,12 @@
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
 
-// What the forward pass keeps of each row; absent in inference.
+// What the forward pass keeps of one gate at one step; absent in inference.
 template <class T>
 struct SavedNorm {
   Matrix<T> normalised;  // (rows, H): zero mean, unit variance
-  Matrix<T> scale;       // (rows, 1): for the way back
+  // Layer norm's scales for the way back, (rows, 1); or batch norm's variances, (1, H).
+  Matrix<T> statistic;
 };
 
 namespace detail {
@@ -37,7 +38,7 @@ FUSED_GRU_INLINE Vec<T, N> mean_of(Vec<T, N> sums, int64_t columns) {
 }  // namespace detail
 
 template <class T>
-void normalise(Matrix<T> values, int64_t rows, int64_t units, T* gain, SavedNorm<T> saved) {
+void layer_norm(Matrix<T> values, int64_t rows, int64_t units, T* gain, SavedNorm<T> saved) {
   detail::for_each_band<T>(rows, units, [=](auto at) FUSED_GRU_LAMBDA {
     using V = typename decltype(at)::V;
     V sums = 0, squares = 0;
@@ -51,7 +52,7 @@ void normalise(Matrix<T> values, int64_t rows, int64_t units, T* gain, SavedNorm
     }
     const V scale = V::from([&](int i) FUSED_GRU_LAMBDA {
       const T variance = Simd<T>::sum(squares.at[i]) / units;
-      if (saved.scale) *saved.scale[at.row + i] = norm::backward_scale(variance);
+      if (saved.statistic) *saved.statistic[at.row + i] = norm::backward_scale(variance);
       return Simd<T>::broadcast(norm::scale(variance));
     });
     for (at.column = 0; at.column < units; at.column += kLanes<T>) {
@@ -64,8 +65,8 @@ void normalise(Matrix<T> values, int64_t rows, int64_t units, T* gain, SavedNorm
 
 // Turns the gradient of N(v) into that of v, and adds to the gain's. `gain` is padded with zeros.
 template <class T>
-void normalise_backward(Matrix<T> grads, int64_t rows, int64_t units, T* gain, T* grad_gain,
-                        SavedNorm<T> saved) {
+void layer_norm_backward(Matrix<T> grads, int64_t rows, int64_t units, T* gain, T* grad_gain,
+                         SavedNorm<T> saved) {
   detail::for_each_band<T>(rows, units, [=](auto at) FUSED_GRU_LAMBDA {
     using V = typename decltype(at)::V;
     V sums = 0, products = 0;
@@ -79,7 +80,7 @@ void normalise_backward(Matrix<T> grads, int64_t rows, int64_t units, T* gain, T
     }
     const V mean = detail::mean_of(sums, units), mean_product = detail::mean_of(products, units);
     const V scale = V::from(
-        [&](int i) FUSED_GRU_LAMBDA { return Simd<T>::broadcast(*saved.scale[at.row + i]); });
+        [&](int i) FUSED_GRU_LAMBDA { return Simd<T>::broadcast(*saved.statistic[at.row + i]); });
     for (at.column = 0; at.column < units; at.column += kLanes<T>) {
       const V normalised = at.load_exact(saved.normalised);
       at.store(grads, norm::backward(at.load(grads), normalised, mean, mean_product, scale));
