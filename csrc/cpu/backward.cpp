@@ -2,6 +2,7 @@
 // each full block goes through the products that give the gradients of the weights and the input.
 #include "cpu/backward_unit.h"
 #include "cpu/batch_norm.h"
+#include "cpu/block_products.h"
 #include "cpu/scales.h"
 #include "cpu/workers.h"
 
@@ -17,19 +18,23 @@ struct BackwardWork {
   const ScaleGradients<T>& grad_scales;
 };
 
-// One slice of the hidden units, and of the input's columns, for one team.
+// One slice of the hidden units, for one team.
+//
+// A step's product with weight_hh needs the gates of every slice. So a phase ends with this slice's
+// share of that product, and the next one begins by collecting the shares.
 template <class T>
 class BackwardSlice {
  public:
-  // What the slices of a team hand each other. Both are (buffer rows, [r | z | n] of all units).
   struct Shared {
-    Matrix<T> input_grads;      // of W_i x
-    Matrix<T> recurrent_grads;  // of the recurrent products
+    PartialSums<T> of_states[2];  // (sequences, H); consecutive phases take turns
+    PartialSums<T> of_input;      // (block rows, inputs)
 
     Shared(Scratch& scratch, const Plan& plan, const BackwardWork<T>& work) {
-      const int64_t gates = work.pass.gates() * vectors_for<T>(work.pass.hidden) * kLanes<T>;
-      input_grads = scratch.matrix<T>(plan.buffer_rows(), gates);
-      recurrent_grads = scratch.matrix<T>(plan.buffer_rows(), gates);
+      of_states[0] = {scratch, plan.slices, plan.sequences, work.pass.hidden};
+      of_states[1] = plan.slices == 1
+                         ? of_states[0]
+                         : PartialSums<T>(scratch, plan.slices, plan.sequences, work.pass.hidden);
+      if (work.wants_input) of_input = {scratch, plan.slices, plan.block_rows, work.layer.inputs()};
     }
   };
 
@@ -43,34 +48,30 @@ class BackwardSlice {
         index_(index),
         gates_(pass_.gates()),
         variant_(pass_.variant()),
+        adds_in_place_(plan.slices == 1 && !pass_.masks),
         units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
-        columns_(Columns<T>::share(work.wants_input ? layer_.inputs() : 0, index, plan.slices)),
-        weight_ih_(scratch, pass_, columns_, packs(plan, &Weights::weight_ih, layer_.inputs()),
-                   plan.format, work.wants_input ? plan.block_rows : 0),
-        weight_hh_(scratch, pass_, units_, packs(plan, &Weights::weight_hh, pass_.hidden),
-                   plan.format, plan.sequences),
-        totals_(scratch, plan, layer_, units_),
-        scales_(scratch, pass_, plan.sequences, units_) {
-    gain_ = scratch.take<T>(gates_ * units_.padded());
+        weight_hh_(scratch, pass_, units_, pass_.hidden,
+                   layer_.packs(plan, &Weights::weight_hh, pass_.hidden), plan.format,
+                   plan.sequences),
+        scales_(scratch, pass_, plan.sequences, units_),
+        products_(scratch, plan, layer_, index, units_, work.wants_input, shared.of_input) {
+    const int64_t gates = gates_ * units_.padded();
+    gain_ = scratch.take<T>(gates);
+    grads_.of_inputs = scratch.matrix<T>(plan.buffer_rows(), gates);
+    grads_.of_recurrents = scratch.matrix<T>(plan.buffer_rows(), gates);
     sums_ = scratch.matrix<T>(kSumRows, units_.count);
     carry_ = scratch.matrix<T>(plan.sequences, units_.count);
     incoming_ = scratch.matrix<T>(plan.sequences, units_.count);
     if (pass_.masks) mask_ = scratch.matrix<T>(plan.sequences, pass_.hidden);
-    if (variant_.scales_update || variant_.scales_state)
+    if (variant_.scales_update || variant_.scales_state) {
       scale_grads_ = scratch.matrix<T>(plan.sequences, units_.count);
-    if (variant_.scales_state) all_scales_ = scratch.matrix<T>(plan.sequences, pass_.hidden);
-    const int64_t widest = std::max(layer_.inputs(), pass_.hidden);
-    operands_ = scratch.matrix<T>(vectors_for<T>(widest), plan.block_rows * kLanes<T>);
-    stage_ = scratch.matrix<T>(kLanes<T>, layer_.inputs());
-    grad_inputs_ = scratch.matrix<T>(plan.block_rows, columns_.count);
+    }
   }
 
   void load_weights(int direction, const PartTotals<T>& totals, const Tensor& grad_input) {
     direction_ = direction;
-    totals_.start(totals);
-    grad_input_ = grad_input;
+    products_.start(direction, totals, grad_input);
     const Weights& weights = pass_.weights[layer_.cell(direction)];
-    weight_ih_.load(weights.weight_ih);
     weight_hh_.load(weights.weight_hh);
     if (weights.gain_hh) read_gates(pass_, weights.gain_hh, units_, gain_);
     clear_rows(sums_, kSumRows, units_.count);
@@ -83,11 +84,11 @@ class BackwardSlice {
   }
 
   // The gradients of a step's gates: all but r's, if the reset comes before the product. `row` is
-  // the step's first row in the shared gradients.
+  // the step's first row in the block's gradients.
   void gates(const Sweep& sweep, int64_t position, int64_t row) {
     const BackwardRows<T> rows = rows_at(sweep, position, row);
-    read_rows(incoming_rows(sweep, position), units_.count, incoming_);
     const int64_t cell = layer_.cell(direction_);
+    read_rows(incoming_rows(sweep, position), units_.count, incoming_);
     scales_.read_update(sweep, position, cell);
     scales_.read_state(sweep, position);
     const Matrix<T> of_output = incoming_;
@@ -101,39 +102,31 @@ class BackwardSlice {
       grad_scales_.update.add(sweep, position, direction_, index_, units_, scale_grads_);
     }
     unnormalise(rows, reset_after ? 0 : 1, gates_);
+    if (reset_after) return propagate(sweep, position, rows);
+    weight_hh_.apply(rows.recurrent_grads, rows.count, gates_ - 1, gates_, {},
+                     shared_.of_states[1].of(index_));
   }
 
   // If the reset comes before the product, r's gradient needs the candidate's of every unit.
   void reset_gate(const Sweep& sweep, int64_t position, int64_t row) {
     const BackwardRows<T> rows = rows_at(sweep, position, row);
-    const Matrix<T> of_operand = incoming_;
-    weight_hh_.apply(shared_.recurrent_grads.from(row, 0), rows.count, gates_ - 1, gates_, {},
-                     of_operand);
+    const Matrix<T> of_operand = shared_.of_states[1].collect(rows.count, units_, incoming_);
     update_carry(rows, [=](auto& unit, auto& grad) FUSED_GRU_LAMBDA {
       step::backward_reset(unit, unit.at.load(of_operand), grad);
     });
     unnormalise(rows, 0, 1);
+    propagate(sweep, position, rows);
   }
 
   // Completes the gradient of the state that a step started from.
-  void propagate(const Sweep& sweep, int64_t position, int64_t row) {
-    const bool first_step = position == sweep.steps - 1;
-    if (first_step && !pass_.grad_h0 && !grad_scales_.state) return;
+  void complete(const Sweep& sweep, int64_t position) {
+    if (!owes_state(sweep, position)) return;
     const int64_t rows = sweep.alive(position);
-    const Matrix<T> grads = shared_.recurrent_grads.from(row, 0);
-
-    Hints hints{.backwards = position % 2 == 1};
-    if (rows >= NativeTile::kRows && !first_step) {
-      hints = step_hints(position, layer_.saved_at(direction_, sweep, position + 1, units_.first),
-                         incoming_rows(sweep, position + 1), units_.count, 1);
-    }
-    if (!mask_) {
-      weight_hh_.apply(grads, rows, 0, of_state(), carry_, carry_, &hints);
-    } else {
-      weight_hh_.apply(grads, rows, 0, of_state(), {}, incoming_, &hints);
-      const Matrix<T> carry = carry_, incoming = incoming_, mask = own(mask_);
+    if (!adds_in_place_) {
+      const Matrix<T> carry = carry_, mask = own(mask_);
+      const Matrix<T> product = of_state(position).collect(rows, units_, incoming_);
       elementwise<T>(rows, units_.count, [=](auto at) FUSED_GRU_LAMBDA {
-        at.store(carry, at.load(carry) + at.load(incoming) * at.load(mask));
+        at.store(carry, at.load(carry) + at.masked(at.load(product), mask));
       });
     }
     if (variant_.scales_state) unscale(sweep, position);
@@ -141,46 +134,19 @@ class BackwardSlice {
                                     [&](int64_t i) { std::fill_n(carry_[i], units_.padded(), 0); });
   }
 
-  void flush_sums() { totals_.take_sums(sums_); }
-
-  void weight_gradients(const Sweep& sweep, const Block& block) {
-    const auto add = [&](Matrix<T> total, Matrix<T> grads, int64_t columns, int first, int last) {
-      totals_.add_product(total, grads.from(block.first_row, 0), block.rows, operands_, columns,
-                          first, last);
-    };
-    totals_.begin_block();
-    if (const Matrix<T> total = totals_.recent().weight_hh) {
-      gather_operands(sweep, block, kSavedPrevious);
-      add(total, shared_.recurrent_grads, pass_.hidden, 0, of_state());
-      if (!pass_.reset_after) {
-        gather_operands(sweep, block, kSavedRecurrent);
-        add(total, shared_.recurrent_grads, pass_.hidden, gates_ - 1, gates_);
-      }
-    }
-    if (const Matrix<T> total = totals_.recent().weight_ih) {
-      sweep.for_each_step(block, [&](int64_t position, int64_t row) {
-        read_to_panels(sweep.rows(layer_.input, position, 0), layer_.inputs(), stage_, operands_,
-                       row);
-      });
-      add(total, shared_.input_grads, layer_.inputs(), 0, gates_);
-    }
-  }
-
-  void input_gradient(const Sweep& sweep, const Block& block) {
-    if (columns_.count == 0) return;
-    weight_ih_.apply(shared_.input_grads.from(block.first_row, 0), block.rows, 0, gates_, {},
-                     grad_inputs_);
-    sweep.for_each_step(block, [&](int64_t position, int64_t row) {
-      write_rows(grad_inputs_.from(row, 0), columns_.count,
-                 sweep.rows(grad_input_, position, columns_.first));
-    });
-  }
-
-  void finish(const Sweep& sweep) {
+  void end_block(const Sweep& sweep, const Block& block) {
+    products_.take_sums(sums_);
+    if (block.end < sweep.steps) return;
     write_rows(carry_, units_.count,
                sweep.state_rows(pass_.grad_h0, layer_.cell(direction_), units_.first));
-    layer_.sequences.zero_padding(grad_input_, sweep.first, sweep.count, columns_.first,
-                                  columns_.count);
+    products_.zero_padding(sweep);
+  }
+
+  void multiply(const Sweep& sweep, const Block& block) {
+    products_.multiply(sweep, block, grads_, mask_);
+  }
+  void write_input_gradient(const Sweep& sweep, const Block& block) const {
+    products_.write_input_gradient(sweep, block);
   }
 
  private:
@@ -188,9 +154,9 @@ class BackwardSlice {
                                            int64_t row) const {
     return {.count = sweep.alive(position),
             .units = units_.count,
-            .gate_pitch = vectors_for<T>(pass_.hidden) * kLanes<T>,
-            .input_grads = shared_.input_grads.from(row, units_.first),
-            .recurrent_grads = shared_.recurrent_grads.from(row, units_.first),
+            .gate_pitch = units_.padded(),
+            .input_grads = grads_.of_inputs.from(row, 0),
+            .recurrent_grads = grads_.of_recurrents.from(row, 0),
             .sums = sums_,
             .carry = carry_,
             .variant = variant_,
@@ -199,6 +165,31 @@ class BackwardSlice {
             .state_scale = scales_.state,
             .scale_grads = scale_grads_,
             .saved = layer_.saved_at(direction_, sweep, position, units_.first)};
+  }
+
+  // Whether anything needs the gradient of the state that a step started from.
+  bool owes_state(const Sweep& sweep, int64_t position) const {
+    return position < sweep.steps - 1 || pass_.grad_h0 || grad_scales_.state;
+  }
+
+  // With two phases to a step, the first has of_states[1].
+  const PartialSums<T>& of_state(int64_t position) const {
+    return shared_.of_states[pass_.reset_after ? position & 1 : 0];
+  }
+
+  // This slice's share of the gradient of m*g.
+  FUSED_GRU_INLINE void propagate(const Sweep& sweep, int64_t position,
+                                  const BackwardRows<T>& rows) {
+    if (!owes_state(sweep, position)) return;
+    const int gates = gates_ - !pass_.reset_after;
+    Hints hints{.backwards = position % 2 == 1};
+    if (rows.count >= NativeTile::kRows && position < sweep.steps - 1) {
+      hints = step_hints(position, layer_.saved_at(direction_, sweep, position + 1, units_.first),
+                         incoming_rows(sweep, position + 1), units_.count, pass_.hidden);
+    }
+    weight_hh_.apply(rows.recurrent_grads, rows.count, 0, gates,
+                     adds_in_place_ ? carry_ : Matrix<T>{},
+                     adds_in_place_ ? carry_ : of_state(position).of(index_), &hints);
   }
 
   // From the gradient of the scaled state to those of the state and of its scale.
@@ -222,38 +213,6 @@ class BackwardSlice {
     }
   }
 
-  // Copies what a recurrent product multiplied, for a block's rows, into the operands: m*g for
-  // kSavedPrevious, and r*m*g for kSavedRecurrent.
-  void gather_operands(const Sweep& sweep, const Block& block, Slot slot) {
-    sweep.for_each_step(block, [&](int64_t position, int64_t row) {
-      const Matrix<T> factors =
-          slot == kSavedPrevious ? mask_times_scale(sweep, position) : Matrix<T>{};
-      copy_to_panels(layer_.saved_at(direction_, sweep, position, 0)[slot], sweep.alive(position),
-                     pass_.hidden, factors, operands_.from(0, row * kLanes<T>));
-    });
-  }
-
-  // m*s of all units at a step; absent if there is neither.
-  Matrix<T> mask_times_scale(const Sweep& sweep, int64_t position) const {
-    if (!all_scales_) return mask_;
-    const Matrix<T> scales = all_scales_, mask = mask_;
-    read_rows(sweep.rows(pass_.state_scale.values, position, 0), pass_.hidden, scales);
-    elementwise<T>(mask ? sweep.alive(position) : 0, pass_.hidden, [=](auto at) FUSED_GRU_LAMBDA {
-      at.store(scales, at.load(scales) * at.load(mask));
-    });
-    return scales;
-  }
-
-  // The end of the gates whose recurrent product is of m*g.
-  int of_state() const { return pass_.reset_after ? gates_ : gates_ - 1; }
-
-  bool packs(const Plan& plan, Tensor Weights::* matrix, int64_t columns) const {
-    const auto usable = [&](int direction) {
-      return is_padded<T>(pass_.weights[layer_.cell(direction)].*matrix, columns);
-    };
-    return plan.prepacked || !usable(0) || !usable(pass_.directions - 1);
-  }
-
   Matrix<T> own(Matrix<T> all_units) const { return all_units.from(0, units_.first); }
 
   const Backward& pass_;
@@ -263,22 +222,19 @@ class BackwardSlice {
   const Shared shared_;
   const int index_, gates_;
   const Variant variant_;
-  const Columns<T> units_, columns_;
-  BackwardWeights<T> weight_ih_, weight_hh_;
-  SliceTotals<T> totals_;
+  const bool adds_in_place_;  // whether the product with weight_hh goes straight into the carry
+  const Columns<T> units_;
+  BackwardWeights<T> weight_hh_;
   StepScales<T> scales_;
+  BlockProducts<T> products_;
   int direction_ = 0;
-  Tensor grad_input_;
-  T* gain_;                // [r | z | n] of these units
+  T* gain_;  // [r | z | n] of these units
+  GateGradients<T> grads_;
   Matrix<T> sums_;         // (kSumRows, units), over the current block
   Matrix<T> carry_;        // (sequences, units): the gradient of the state
   Matrix<T> incoming_;     // (sequences, units): on its way into the carry
   Matrix<T> mask_;         // (sequences, H)
   Matrix<T> scale_grads_;  // (sequences, units)
-  Matrix<T> all_scales_;   // (sequences, H): the state scale, for the gradient of weight_hh
-  Matrix<T> operands_;     // panels of a block's inputs or states
-  Matrix<T> stage_;        // inputs that have to be converted
-  Matrix<T> grad_inputs_;  // (block rows, columns)
 };
 
 // `load(slice)` readies a slice for the job that the sweep belongs to.
@@ -286,11 +242,9 @@ template <class T, class Load>
 void run_sweep(Team& team, BackwardSlice<T>* slices, const Sweep& sweep, const Plan& plan,
                bool reset_after, const Load& load) {
   const auto recur = [&](Team& crew, const Block& block) {
-    // A step's product needs the gates of every slice, so it opens the next phase.
-    int64_t last_row = 0;
     const auto arrive_at = [&](int64_t position, BackwardSlice<T>& slice) {
       if (position == 0) load(slice), slice.start(sweep);
-      if (position > block.begin) slice.propagate(sweep, position - 1, last_row);
+      if (position > block.begin) slice.complete(sweep, position - 1);
     };
     sweep.for_each_step(block, [&](int64_t position, int64_t offset) {
       const int64_t row = block.first_row + offset;
@@ -299,18 +253,18 @@ void run_sweep(Team& team, BackwardSlice<T>* slices, const Sweep& sweep, const P
         slices[i].gates(sweep, position, row);
       });
       if (!reset_after) crew.phase([&](int i) { slices[i].reset_gate(sweep, position, row); });
-      last_row = row;
     });
     crew.phase([&](int i) {
       arrive_at(block.end, slices[i]);
-      slices[i].flush_sums();
-      if (block.end == sweep.steps) slices[i].finish(sweep);
+      slices[i].end_block(sweep, block);
+      // A slice's products need only its own gates, so only a pipeline leaves them for later.
+      if (!plan.pipelined) slices[i].multiply(sweep, block);
     });
   };
   const auto products = [&](Team& crew, const Block& block) {
     crew.phase([&](int i) {
-      slices[i].weight_gradients(sweep, block);
-      slices[i].input_gradient(sweep, block);
+      if (plan.pipelined) slices[i].multiply(sweep, block);
+      slices[i].write_input_gradient(sweep, block);
     });
   };
   for_each_block(team, plan, sweep, recur, products);

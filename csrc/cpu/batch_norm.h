@@ -107,19 +107,19 @@ class BatchNorm {
  private:
   enum Row { kMean, kVariance };
 
-  // The rounding error of a sum grows with its terms, so rows are summed in runs.
+  // Sums four rows at a time, so that each addition need not wait for the last. That also keeps the
+  // rounding error small, which grows with the length of a chain.
   template <class At, class Term, class V = typename At::V>
   static FUSED_GRU_INLINE V mean_over_rows(At at, int64_t rows, const Term& term) {
-    constexpr int64_t kRun = 32;
-    V total = 0;
-    for (at.row = 0; at.row < rows;) {
-      V sum = 0;
-      for (const int64_t end = std::min(rows, at.row + kRun); at.row < end; ++at.row) {
-        sum = sum + term(at);
-      }
-      total = total + sum;
+    const auto of_row = [&](int64_t row) FUSED_GRU_LAMBDA { return at.row = row, term(at); };
+    V sum = 0;
+    int64_t i = 0;
+    for (; i + 4 <= rows; i += 4) {
+      const V first = of_row(i), second = of_row(i + 1), third = of_row(i + 2);
+      sum = sum + ((first + second) + (third + of_row(i + 3)));
     }
-    return total / V(rows);
+    for (; i < rows; ++i) sum = sum + of_row(i);
+    return sum * V(T(1) / rows);
   }
 
   const Stack& stack_;

@@ -151,8 +151,14 @@ class ForwardSlice {
                               Matrix<T> operand, int first, int last) {
     Hints hints{.backwards = position % 2 == 1};
     if (rows.count >= NativeTile::kRows && first == 0) {
-      hints = step_hints(position, rows.saved, output_rows(sweep, position), units_.count, last);
+      hints = step_hints(position, rows.saved, output_rows(sweep, position), units_.count,
+                         last * units_.count);
       for (Prefetch& memory : hints.memory) memory.for_writing = true;
+    }
+    if (units_.count < pass_.hidden) {
+      fetch_rows<false>(operand, rows.count, 0, units_.first);
+      fetch_rows<false>(operand, rows.count, units_.first + units_.count, pass_.hidden);
+      fetch_rows<true>(own(shared_.masked[~position & 1]), rows.count, 0, units_.count);
     }
     weight_hh_.apply(operand, rows.count, first, last, {}, recurrent_, &hints);
     // Overwritten, not multiplied by zero, which would let NaN cross into the new sequence.

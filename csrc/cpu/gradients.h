@@ -93,19 +93,19 @@ class SliceTotals {
     });
   }
 
-  // total += grads^T * operands, for gates [first, last). `grads` has [r | z | n] of all units, and
+  // total += grads^T * operands, for gates [first, last). `grads` has [r | z | n] of own units, and
   // `operands` is in panels, which this may overwrite.
   void add_product(Matrix<T> total, Matrix<T> grads, int64_t rows, Matrix<T> operands,
                    int64_t columns, int first, int last) const {
-    const int64_t padded = vectors_for<T>(hidden_) * kLanes<T>, vectors = vectors_for<T>(columns);
+    const int64_t padded = units_.padded(), vectors = vectors_for<T>(columns);
     for (int64_t i = 0; converted_ && i < vectors; ++i) {
       const Matrix<T> panel{operands[i], kLanes<T>};
       gemm_.convert_down(panel, rows, kLanes<T>, panel);
     }
-    const int together = units_.count == padded ? last - first : 1;
+    const int together = units_.count == padded && padded == hidden_ ? last - first : 1;
     for (int gate = first; gate < last; gate += together) {
       const int64_t count = together * units_.count;
-      const Matrix<T> own = grads.from(0, gate * padded + units_.first);
+      const Matrix<T> own = grads.from(0, gate * padded);
       const Matrix<T> result = total.from(gate * hidden_ + units_.first, 0);
       if (converted_) gemm_.convert_down(own, rows, count, converted_);
       gemm_.multiply({.rows = count,

@@ -44,15 +44,16 @@ struct Saved {
   }
 };
 
-// For a step's product, whose result has `gates` values for each unit: prefetch the saved rows and
-// the rows of the output, or of its gradient, that the gates touch next.
+// For a step's product, whose result has `columns`: prefetch some units of the saved rows, and of
+// the rows of the output or its gradient, that the gates touch next.
 template <class T>
 FUSED_GRU_INLINE Hints step_hints(int64_t position, Saved<T> saved, const Rows& output,
-                                  int64_t units, int gates) {
+                                  int64_t units, int64_t columns) {
+  const int64_t slots = saved ? saved.rows.pitch / saved.hidden : 0;
+  const int rate = ceil_div(16 * units, columns);
   return {.backwards = position % 2 == 1,
           .memory = {saved.prefetch(output.count, units), output.prefetch(units)},
-          .rates = {static_cast<int>(ceil_div(16 * kSlots, gates)),
-                    static_cast<int>(ceil_div(16, gates))}};
+          .rates = {static_cast<int>(slots * rate), rate}};
 }
 
 template <class T>
@@ -71,6 +72,14 @@ struct Layer {
                                      int64_t unit) const {
     return {saved.from(direction * stack.rows + sweep.first_row(position), unit), stack.hidden,
             saved_steps.from(direction * stack.saved_steps + sweep.step(position), unit).data};
+  }
+
+  // Whether backward copies a matrix into panels. It reads only whole vectors in place.
+  bool packs(const Plan& plan, Tensor Weights::* matrix, int64_t columns) const {
+    const auto usable = [&](int direction) {
+      return is_padded<T>(stack.weights[cell(direction)].*matrix, columns);
+    };
+    return plan.prepacked || !usable(0) || !usable(stack.directions - 1);
   }
 
   Plan plan(bool backward, const PrepackedWeights* prepacked = nullptr) const {

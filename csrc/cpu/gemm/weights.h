@@ -110,51 +110,55 @@ class ForwardWeights {
   Matrix<T> a_panels_;  // A, if the weights are read in place
 };
 
-// The backward product: from rows of [r | z | n] of all units, each padded, to some columns.
+// The backward product: from rows of [r | z | n] of some units, each padded, to all columns.
 template <class T>
 class BackwardWeights {
  public:
-  BackwardWeights(Scratch& scratch, const Stack& stack, Columns<T> columns, bool packs,
-                  GemmFormat format, int64_t most_rows)
+  BackwardWeights(Scratch& scratch, const Stack& stack, Columns<T> units, int64_t columns,
+                  bool packs, GemmFormat format, int64_t most_rows)
       : gemm_(gemm_for<T>(format)),
         gates_(stack.gates()),
         hidden_(stack.hidden),
-        gate_k_(gemm_.operands(hidden_)),
-        columns_(columns) {
+        columns_(columns),
+        units_(units),
+        gate_k_(gemm_.operands(units.count)),
+        gate_rows_(packs ? gate_k_ : hidden_) {
     if (!packs) return;
-    panels_ = scratch.matrix<T>(columns.vectors(), gates_ * gate_k_ * kLanes<T>);
-    stage_ = scratch.matrix<T>(kLanes<T>, columns.count);
+    panels_ = scratch.matrix<T>(vectors_for<T>(columns), gates_ * gate_k_ * kLanes<T>);
+    stage_ = scratch.matrix<T>(kLanes<T>, columns);
     if (gemm_.converts()) {
       operands_ = scratch.matrix<T>(most_rows, gates_ * vectors_for<T>(gate_k_) * kLanes<T>);
     }
   }
 
   void load(const Tensor& weights) {
-    if (columns_.count == 0) return;
-    const Tensor share = weights.from(0, 0, columns_.first);
-    b_ = panels_ ? by_panels(panels_) : by_rows(in_place<T>(share));
-    if (gemm_.converts()) return load_converted(share);
-    if (panels_) read_to_panels({share, gates_ * hidden_}, columns_.count, stage_, panels_, 0);
+    if (columns_ == 0) return;
+    b_ = panels_ ? by_panels(panels_) : by_rows(in_place<T>(weights.from(0, units_.first, 0)));
+    for (int gate = 0; panels_ && gate < gates_; ++gate) {
+      const Rows own{weights.from(0, gate * hidden_ + units_.first, 0), units_.count};
+      gemm_.converts() ? pack_converted(own, gate * gate_k_)
+                       : read_to_panels(own, columns_, stage_, panels_, gate * gate_k_);
+    }
   }
 
   // result = start + the product over gates [first, last).
   void apply(Matrix<T> grads, int64_t rows, int first, int last, Matrix<T> start, Matrix<T> result,
              Hints* hints = nullptr) const {
-    int64_t pitch = vectors_for<T>(hidden_) * kLanes<T>;  // of the gates in a row
+    int64_t pitch = units_.padded();  // of the gates in a row
     if (gemm_.converts()) {
       for (int gate = first; gate < last; ++gate) {
-        gemm_.convert_along(grads.from(0, gate * pitch), rows, hidden_,
+        gemm_.convert_along(grads.from(0, gate * pitch), rows, units_.count,
                             operands_.from(0, gate * gate_k_));
       }
       grads = operands_, pitch = gate_k_;
     }
-    const int together = pitch == gate_k_ ? last - first : 1;
+    const int together = pitch == gate_k_ && gate_rows_ == gate_k_ ? last - first : 1;
     for (int gate = first; gate < last; gate += together, start = result) {
       gemm_.multiply({.rows = rows,
                       .k = together * gate_k_,
-                      .vectors = columns_.vectors(),
+                      .vectors = vectors_for<T>(columns_),
                       .a = as_is(grads.from(0, gate * pitch)),
-                      .b = b_.from(gate * gate_k_, 0),
+                      .b = b_.from(gate * gate_rows_, 0),
                       .start = start,
                       .result = result,
                       .hints = hints});
@@ -162,22 +166,23 @@ class BackwardWeights {
   }
 
  private:
-  void load_converted(const Tensor& share) {
-    for (int gate = 0; gate < gates_; ++gate) {
-      for (int64_t unit = 0; unit < hidden_; unit += kLanes<T>) {
-        const int64_t count = std::min<int64_t>(kLanes<T>, hidden_ - unit);
-        read_rows({share.from(0, gate * hidden_ + unit, 0), count}, columns_.count, stage_);
-        gemm_.convert_down(stage_, count, columns_.count, stage_);
-        copy_to_panels<T>(stage_, gemm_.operands(count), columns_.count, {},
-                          panels_.from(0, (gate * gate_k_ + gemm_.operands(unit)) * kLanes<T>));
-      }
+  // Into the panels from operand `k` on.
+  void pack_converted(const Rows& rows, int64_t k) {
+    for (int64_t row = 0; row < rows.count; row += kLanes<T>) {
+      const int64_t count = std::min<int64_t>(kLanes<T>, rows.count - row);
+      read_rows(rows.part(row, count), columns_, stage_);
+      gemm_.convert_down(stage_, count, columns_, stage_);
+      copy_to_panels<T>(stage_, gemm_.operands(count), columns_, {},
+                        panels_.from(0, (k + gemm_.operands(row)) * kLanes<T>));
     }
   }
 
   const Gemm<T>& gemm_;
   int gates_;
-  int64_t hidden_, gate_k_;  // a gate's length along K: in values, and in operands
-  Columns<T> columns_;
+  int64_t hidden_, columns_;
+  Columns<T> units_;
+  int64_t gate_k_;            // the operands of one gate along K
+  int64_t gate_rows_;         // from one gate to the next in B
   Matrix<T> panels_, stage_;  // absent if the weights are read in place
   Matrix<T> operands_;        // A, if the format converts it
   MatrixB<T> b_;

@@ -43,6 +43,16 @@ struct Prefetch {
   }
 };
 
+// Asks for some columns of a matrix all at once. Lines that another core holds then travel side by
+// side, where a product or a loop of stores would wait for them a few at a time.
+template <bool kForWriting, class T>
+FUSED_GRU_INLINE void fetch_rows(Matrix<T> matrix, int64_t rows, int64_t first, int64_t end) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t k = first; k < end; k += kLine) __builtin_prefetch(matrix[i] + k, kForWriting);
+  }
+}
+
 // Consecutive columns that start on a vector boundary.
 template <class T>
 struct Columns {
