@@ -6,7 +6,7 @@
 // saved, so the caller may change it in place.
 #pragma once
 
-#include <cstdint>
+#include "core/tensor.h"
 
 namespace fused_gru {
 
@@ -27,13 +27,20 @@ constexpr int kSavedNormalised = kSlots;
 // With layer norm, each gate's scale comes last, in 16 values that keep the rows aligned.
 constexpr int kSavedScales = kSavedNormalised + 3, kScalesWidth = 16;
 
+// With batch norm the CPU's threads share out the units. Writing parts of the same rows, they would
+// keep taking cache lines from each other. So there a direction's rows are cut into stripes of this
+// many units, and each stripe has all its rows together.
+constexpr int kStripeWidth = 16;
+
 // Sizes and offsets count values.
 struct SavedLayout {
   int64_t rows, steps, hidden, layers, directions;
   Norm norm;
 
+  bool has_stripes() const { return norm == Norm::batch && hidden > kStripeWidth; }
   int64_t row_width() const {
     if (norm == Norm::none) return kSlots * hidden;
+    if (has_stripes()) return kSavedScales * ceil_div(hidden, kStripeWidth) * kStripeWidth;
     return kSavedScales * hidden + (norm == Norm::layer ? kScalesWidth : 0);
   }
   // With batch norm, each step has a row of H variances for each gate.

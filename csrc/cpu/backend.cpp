@@ -26,6 +26,7 @@ class Layers {
     if (saved_ && layout_.step_width() > 0) {
       layer.saved_steps = {saved_ + layout_.steps_offset(index), layout_.step_width()};
     }
+    layer.striped = layout_.has_stripes();
     return layer;
   }
 

@@ -155,11 +155,6 @@ class ForwardSlice {
                          last * units_.count);
       for (Prefetch& memory : hints.memory) memory.for_writing = true;
     }
-    if (units_.count < pass_.hidden) {
-      fetch_rows<false>(operand, rows.count, 0, units_.first);
-      fetch_rows<false>(operand, rows.count, units_.first + units_.count, pass_.hidden);
-      fetch_rows<true>(own(shared_.masked[~position & 1]), rows.count, 0, units_.count);
-    }
     weight_hh_.apply(operand, rows.count, first, last, {}, recurrent_, &hints);
     // Overwritten, not multiplied by zero, which would let NaN cross into the new sequence.
     layer_.sequences.for_each_reset(

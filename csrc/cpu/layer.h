@@ -23,24 +23,32 @@ inline Machine this_machine() {
 // One step's rows of core/saved.h, in the order of Sequences. Absent in inference.
 template <class T>
 struct Saved {
-  Matrix<T> rows = {};
-  int64_t hidden = 0;
-  T* variances = nullptr;  // batch norm's, at this step
+  Striped<T> rows = {};
+  int64_t slot_pitch = 0;
+  Matrix<T> variances = {};  // batch norm's: a row for each gate
 
   explicit operator bool() const { return bool(rows); }
-  Matrix<T> operator[](int slot) const { return rows.from(0, slot * hidden); }
+  FUSED_GRU_INLINE Striped<T> operator[](int slot) const {
+    return {rows ? rows.data + slot * slot_pitch : nullptr, rows.pitch, rows.stripe_pitch,
+            rows.first};
+  }
   SavedNorm<T> norm(int gate) const {
-    return {(*this)[kSavedNormalised + gate], variances ? Matrix<T>{variances + gate * hidden, 0}
-                                                        : (*this)[kSavedScales].from(0, gate)};
+    const Matrix<T> scales{(*this)[kSavedScales].data, rows.pitch};
+    return {(*this)[kSavedNormalised + gate],
+            variances ? variances.from(gate, 0) : scales.from(0, gate)};
   }
 
   // Some units of the first `count` rows.
   Prefetch prefetch(int64_t count, int64_t units) const {
     constexpr int64_t kSize = sizeof(T);
     if (!rows) return {};
-    const char* start = reinterpret_cast<const char*>(rows.data);
-    if (units == hidden) return {start, 1, count * rows.pitch * kSize};
-    return {start, count * rows.pitch / hidden, units * kSize, hidden * kSize};
+    const char* start = reinterpret_cast<const char*>(rows.at(0, 0));
+    if (rows.stripe_pitch != kStripeWidth) {
+      return {start, ceil_div(units, kStripeWidth), count * rows.pitch * kSize,
+              rows.stripe_pitch * kSize};
+    }
+    if (units == slot_pitch) return {start, 1, count * rows.pitch * kSize};
+    return {start, count * rows.pitch / slot_pitch, units * kSize, slot_pitch * kSize};
   }
 };
 
@@ -49,7 +57,7 @@ struct Saved {
 template <class T>
 FUSED_GRU_INLINE Hints step_hints(int64_t position, Saved<T> saved, const Rows& output,
                                   int64_t units, int64_t columns) {
-  const int64_t slots = saved ? saved.rows.pitch / saved.hidden : 0;
+  const int64_t slots = saved ? saved.rows.pitch / saved.slot_pitch : 0;
   const int rate = ceil_div(16 * units, columns);
   return {.backwards = position % 2 == 1,
           .memory = {saved.prefetch(output.count, units), output.prefetch(units)},
@@ -64,14 +72,22 @@ struct Layer {
   Tensor input;  // sequence tensor
   // This layer's rows of core/saved.h; absent in inference.
   Matrix<T> saved = {}, saved_steps = {};
+  bool striped = false;
 
   int64_t inputs() const { return stack.inputs_of(index); }
   int64_t cell(int direction) const { return index * stack.directions + direction; }
   // From some unit on.
   FUSED_GRU_INLINE Saved<T> saved_at(int direction, const Sweep& sweep, int64_t position,
                                      int64_t unit) const {
-    return {saved.from(direction * stack.rows + sweep.first_row(position), unit), stack.hidden,
-            saved_steps.from(direction * stack.saved_steps + sweep.step(position), unit).data};
+    if (!saved) return {};
+    T* const own = saved[direction * stack.rows];
+    const int64_t slot_pitch = striped ? kStripeWidth : stack.hidden;
+    const int64_t pitch = striped ? kSavedScales * kStripeWidth : saved.pitch;
+    const int64_t step = direction * stack.saved_steps + sweep.step(position);
+    return {.rows = {own + sweep.first_row(position) * pitch, pitch,
+                     striped ? stack.rows * pitch : kStripeWidth, unit},
+            .slot_pitch = slot_pitch,
+            .variances = {saved_steps.from(step, unit).data, stack.hidden}};
   }
 
   // Whether backward copies a matrix into panels. It reads only whole vectors in place.

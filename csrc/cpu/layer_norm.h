@@ -10,7 +10,7 @@ namespace fused_gru::cpu::FUSED_GRU_ISA {
 // What the forward pass keeps of one gate at one step; absent in inference.
 template <class T>
 struct SavedNorm {
-  Matrix<T> normalised;  // (rows, H): zero mean, unit variance
+  Striped<T> normalised;  // (rows, H): zero mean, unit variance
   // Layer norm's scales for the way back, (rows, 1); or batch norm's variances, (1, H).
   Matrix<T> statistic;
 };

@@ -121,7 +121,7 @@ void transpose_to_panel(Matrix<T> weights, int count, int64_t k_size, T* panel) 
 }
 
 template <class T>
-void copy_to_panels(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> mask,
+void copy_to_panels(Striped<T> from, int64_t rows, int64_t columns, Matrix<T> mask,
                     Matrix<T> panels) {
   elementwise<T>(rows, columns, [=](auto at) FUSED_GRU_LAMBDA {
     at.store_in_panels(panels, at.masked(at.load_exact(from), mask));
@@ -170,8 +170,8 @@ void multiply_across_rows(Matrix<T> a_panels, int64_t vectors, int64_t k_size, M
   }
 }
 
-template void copy_to_panels(Matrix<float>, int64_t, int64_t, Matrix<float>, Matrix<float>);
-template void copy_to_panels(Matrix<double>, int64_t, int64_t, Matrix<double>, Matrix<double>);
+template void copy_to_panels(Striped<float>, int64_t, int64_t, Matrix<float>, Matrix<float>);
+template void copy_to_panels(Striped<double>, int64_t, int64_t, Matrix<double>, Matrix<double>);
 template void transpose_to_panel(Matrix<float>, int, int64_t, float*);
 template void transpose_to_panel(Matrix<double>, int, int64_t, double*);
 template void multiply_in_place(Matrix<float>, int64_t, int64_t, const Tensor&, int64_t,

@@ -9,7 +9,7 @@ namespace fused_gru::cpu::FUSED_GRU_ISA {
 
 // Copies rows into panels, multiplied by `mask` if there is one, and padded with zeros.
 template <class T>
-void copy_to_panels(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> mask,
+void copy_to_panels(Striped<T> from, int64_t rows, int64_t columns, Matrix<T> mask,
                     Matrix<T> panels);
 
 // Fills one panel with the transpose of `count` rows of weights, padded with zeros to a vector.

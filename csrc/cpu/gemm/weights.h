@@ -15,7 +15,7 @@ void read_to_panels(Rows from, int64_t columns, Matrix<T> stage, Matrix<T> panel
   const int64_t run = is_native<T>(from.tensor) && !from.order ? from.count : kLanes<T>;
   for (int64_t row = 0; row < from.count; row += run) {
     const Rows rows = from.part(row, std::min(run, from.count - row));
-    copy_to_panels<T>(as_matrix(rows, columns, stage), rows.count, columns, {},
+    copy_to_panels<T>(Striped<T>::of(as_matrix(rows, columns, stage)), rows.count, columns, {},
                       panels.from(0, (k + row) * kLanes<T>));
   }
 }
@@ -172,7 +172,7 @@ class BackwardWeights {
       const int64_t count = std::min<int64_t>(kLanes<T>, rows.count - row);
       read_rows(rows.part(row, count), columns_, stage_);
       gemm_.convert_down(stage_, count, columns_, stage_);
-      copy_to_panels<T>(stage_, gemm_.operands(count), columns_, {},
+      copy_to_panels<T>(Striped<T>::of(stage_), gemm_.operands(count), columns_, {},
                         panels_.from(0, (k + gemm_.operands(row)) * kLanes<T>));
     }
   }

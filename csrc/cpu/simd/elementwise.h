@@ -24,16 +24,19 @@ struct Elements {
     unrolled<N>([&](int i) FUSED_GRU_LAMBDA { S::store(address(matrix, i), value.at[i]); });
   }
 
-  // Zero past the last column.
-  FUSED_GRU_INLINE V load_exact(Matrix<T> matrix) const {
-    if (whole()) return load(matrix);
-    return V::from([&](int i) FUSED_GRU_LAMBDA { return S::load(address(matrix, i), lanes(i)); });
+  // Zero past the last column. These two take a Matrix or a Striped.
+  template <class View>
+  FUSED_GRU_INLINE V load_exact(View view) const {
+    if (whole()) return V::from([&](int i) FUSED_GRU_LAMBDA { return S::load(address(view, i)); });
+    return V::from([&](int i) FUSED_GRU_LAMBDA { return S::load(address(view, i), lanes(i)); });
   }
 
-  FUSED_GRU_INLINE void store_exact(Matrix<T> matrix, V value) const {
-    if (whole()) return store(matrix, value);
-    unrolled<N>([&](int i)
-                    FUSED_GRU_LAMBDA { S::store(address(matrix, i), value.at[i], lanes(i)); });
+  template <class View>
+  FUSED_GRU_INLINE void store_exact(View view, V value) const {
+    if (whole()) {
+      return unrolled<N>([&](int i) FUSED_GRU_LAMBDA { S::store(address(view, i), value.at[i]); });
+    }
+    unrolled<N>([&](int i) FUSED_GRU_LAMBDA { S::store(address(view, i), value.at[i], lanes(i)); });
   }
 
   // Into a matrix whose rows are panels: see gemm/product.h.
@@ -73,8 +76,9 @@ struct Elements {
   FUSED_GRU_INLINE int lanes(int i) const {
     return kDown || i == N - 1 ? columns - column - (kWidth - kLanes<T>) : kLanes<T>;
   }
-  FUSED_GRU_INLINE T* address(Matrix<T> matrix, int i) const {
-    return kDown ? matrix[row + i] + column : matrix[row] + column + i * kLanes<T>;
+  template <class View>
+  FUSED_GRU_INLINE T* address(View view, int i) const {
+    return kDown ? view.at(row + i, column) : view.at(row, column + i * kLanes<T>);
   }
 };
 

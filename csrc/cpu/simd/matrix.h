@@ -17,8 +17,25 @@ struct Matrix {
 
   explicit operator bool() const { return data != nullptr; }
   T* operator[](int64_t row) const { return data + row * pitch; }
+  FUSED_GRU_INLINE T* at(int64_t row, int64_t column) const { return data + row * pitch + column; }
   Matrix from(int64_t row, int64_t column) const {
     return {data ? data + row * pitch + column : nullptr, pitch};
+  }
+};
+
+// A matrix whose columns may be cut into stripes: see core/saved.h. No vector spans two.
+template <class T>
+struct Striped {
+  T* data = nullptr;
+  int64_t pitch = 0;
+  int64_t stripe_pitch = kStripeWidth;  // the default makes it an ordinary matrix
+  int64_t first = 0;                    // the column that counts as 0
+
+  static Striped of(Matrix<T> matrix) { return {matrix.data, matrix.pitch}; }
+  explicit operator bool() const { return data != nullptr; }
+  FUSED_GRU_INLINE T* at(int64_t row, int64_t column) const {
+    const uint64_t place = first + column;
+    return data + row * pitch + place / kStripeWidth * stripe_pitch + place % kStripeWidth;
   }
 };
 
@@ -42,16 +59,6 @@ struct Prefetch {
     }
   }
 };
-
-// Asks for some columns of a matrix all at once. Lines that another core holds then travel side by
-// side, where a product or a loop of stores would wait for them a few at a time.
-template <bool kForWriting, class T>
-FUSED_GRU_INLINE void fetch_rows(Matrix<T> matrix, int64_t rows, int64_t first, int64_t end) {
-  constexpr int64_t kLine = kCacheLine / sizeof(T);
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t k = first; k < end; k += kLine) __builtin_prefetch(matrix[i] + k, kForWriting);
-  }
-}
 
 // Consecutive columns that start on a vector boundary.
 template <class T>
