@@ -83,7 +83,7 @@ def _run_fused(route: Route, call: Call) -> tuple[Tensor, Any, Any]:
 
 
 def _run_kernels(route: Route, call: Call, descriptor: Any) -> tuple[Tensor, Any, Any]:
-    kernels = _kernels.backend(call.input)
+    kernels = _kernels.cpu if call.input.is_cpu else _gpu.kernels
     if route is NATIVE:
         return kernels.forward(descriptor, False, None)[:3]
     return _autograd.record(call, kernels.forward, descriptor)
@@ -100,13 +100,10 @@ def choose(call: Call) -> tuple[Route, Call, Any]:
         call = _extras.cleaned(call)
     cast = _autocast.prepared(call) if is_any_autocast_enabled() else call
     input, refusal = cast.input, None
-    if (
-        type(input) in PLAIN_TYPES
-        and is_plain_eager()
-        and (input.is_cpu or (input.is_cuda and _gpu.refusal(input) is None))
-    ):
-        found = _kernels.backend(input).read(cast)
-        if not isinstance(found, str):
+    if type(input) in PLAIN_TYPES and is_plain_eager():
+        kernels = _kernels.cpu if input.is_cpu else _gpu.kernels_for(input)
+        found = kernels and kernels.read(cast)
+        if found is not None and type(found) is not str:
             return AUTOGRAD if _autograd.is_needed(cast) else NATIVE, cast, found
         refusal = found
     _checks.check(call)

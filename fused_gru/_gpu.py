@@ -139,3 +139,8 @@ def _verdict(device: torch.device, dtype: torch.dtype) -> str | None:
 def refusal(input: Tensor) -> str | None:
     """Why the kernels cannot take this CUDA input, or None if they can."""
     return _verdict(input.device, input.dtype)
+
+
+def kernels_for(input: Tensor) -> Any:
+    """The kernels, if they can take an input that is not on the CPU; else None."""
+    return kernels if input.is_cuda and refusal(input) is None else None

@@ -21,8 +21,11 @@ struct {
   // From torch 2.14 on, its C ABI converts between Python objects and handles.
   int32_t (*to_handle)(PyObject* tensor, TensorHandle* result);
   int32_t (*to_object)(TensorHandle tensor, void* type, PyObject** result);
-  // Before that, this C++ function does. It is null where its name is mangled differently.
+  // Two of torch's C++ functions, which take a tenth of the time of the way through Python. Each is
+  // null where its name is mangled differently. The first does for older versions what to_object
+  // does.
   PyObject* (*wrap)(TensorHandle tensor);
+  bool (*is_negated)(TensorHandle tensor);
 } torch;
 
 template <class Function>
@@ -40,14 +43,12 @@ bool is_plain(py::handle object) {
   return type == torch.tensor_type || type == torch.parameter_type;
 }
 
-const char* read_memory(py::handle tensor, const char* name, Argument& argument) {
-  // A subclass may mean something other than its memory.
-  if (!is_plain(tensor)) return "is not a plain tensor";
-  // In torch 2.11 to 2.13, the at::Tensor is the first field of the Python object.
-  if (!torch.to_handle) return torch_abi::read(tensor.ptr() + 1, name, argument);
-  TensorHandle handle;
-  if (torch.to_handle(tensor.ptr(), &handle) != 0) return "is not a plain tensor";
-  return torch_abi::read(OwnedHandle(handle, torch_abi::release).get(), name, argument);
+const char* read_handle(py::handle tensor, TensorHandle handle, const char* name,
+                        Argument& argument) {
+  if (const char* problem = torch_abi::read(handle, name, argument)) return problem;
+  const bool negated =
+      torch.is_negated ? torch.is_negated(handle) : torch.is_neg(tensor).ptr() != Py_False;
+  return negated ? "is a lazily negated view" : nullptr;
 }
 
 // Allocating through Python takes as long as a whole step of a small GRU. But only that way tells
@@ -82,6 +83,7 @@ void load_torch() {
   torch_abi::load(module.attr("_C").attr("__file__").cast<std::string>().c_str());
   find("torch_tensor_from_pyobject", torch.to_handle);
   find("torch_tensor_to_pyobject", torch.to_object);
+  find("_ZN2at6native6is_negERKNS_6TensorE", torch.is_negated);
   find("_Z16THPVariable_WrapRKN2at10TensorBaseE", torch.wrap);
 
   const auto keep = [](py::object object) { return object.release().ptr(); };
@@ -99,9 +101,13 @@ void load_torch() {
 
 const char* read_tensor(py::handle object, const char* name, Argument& argument) {
   if (object.is_none()) return nullptr;
-  if (const char* problem = read_memory(object, name, argument)) return problem;
-  const py::object negated = result_of(PyObject_CallOneArg(torch.is_neg.ptr(), object.ptr()));
-  return negated.ptr() == Py_False ? nullptr : "is a lazily negated view";
+  // A subclass may mean something other than its memory.
+  if (!is_plain(object)) return "is not a plain tensor";
+  // In torch 2.11 to 2.13, the at::Tensor is the first field of the Python object.
+  if (!torch.to_handle) return read_handle(object, object.ptr() + 1, name, argument);
+  TensorHandle handle;
+  if (torch.to_handle(object.ptr(), &handle) != 0) return "is not a plain tensor";
+  return read_handle(object, OwnedHandle(handle, torch_abi::release).get(), name, argument);
 }
 
 Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed) {
@@ -124,7 +130,7 @@ py::object new_tensor(Argument& argument) {
       tuple_of(argument.tensor.stride + 3 - argument.rank, argument.rank),
       "dtype"_a = torch.dtypes[static_cast<int>(argument.tensor.dtype)],
       "device"_a = on_cpu ? torch.device("cpu") : torch.device("cuda", argument.device.index));
-  if (read_memory(tensor, "a result", argument)) {
+  if (read_tensor(tensor, "a result", argument)) {
     throw std::runtime_error("torch.empty_strided gave a tensor without memory");
   }
   return tensor;
@@ -132,7 +138,7 @@ py::object new_tensor(Argument& argument) {
 
 py::object new_like(py::handle tensor) {
   Argument given;
-  if (!read_memory(tensor, "a tensor", given)) {
+  if (!read_tensor(tensor, "a tensor", given) && given) {
     const Shape shape{given.rank, {given.shape[0], given.shape[1], given.shape[2]}};
     Argument same = dense(shape, given.tensor.dtype, given.device);
     if (std::ranges::equal(same.tensor.stride, given.tensor.stride)) {
