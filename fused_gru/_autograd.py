@@ -24,14 +24,14 @@ def is_needed(call: Call) -> bool:
 
 
 def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tensor, Any, Any]:
-    """Runs forward(argument, True, None), and returns its results but for what it saved.
+    """Runs forward(argument, True, None), and returns the output, h_n and statistics.
 
     Backward must see the values that forward saw, even after `tensor.data = ...`. So it is given
     aliases of the tensors, which keep their memory and still notice edits in place.
     """
     sources = (*differentiable(call), *call.weights)
     # The alias of a leaf has no history, which is quicker to make. _Connected makes up for it.
-    aliases = [t if t is None else t.detach() if t.is_leaf else t[...] for t in sources]
+    aliases = _kernels.aliases_of(sources)
     input, hx = call.input, call.hx
     if input.is_cpu:
         # Where nn.GRU saves a copy or nothing, programs go on to `x += gru(x)[0]`, or to update a
@@ -42,16 +42,18 @@ def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tens
             aliases[0] = input.clone()
         if hx is not None and (cast or not call.weights[1].requires_grad):
             aliases[1] = hx.clone()
-    return _apply((call, forward, argument, aliases), *sources)
+    job = [call, forward, argument, aliases]
+    output, h_n = _apply(job, *sources)
+    return output, h_n, job[-1]
 
 
 class FusedStack(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, job: tuple[Any, ...], *sources: Tensor | None) -> tuple[Any, ...]:
+    def forward(context: Any, job: list[Any], *sources: Tensor | None) -> tuple[Any, ...]:
         call, forward, argument, aliases = job
         output, h_n, statistics, saved = forward(argument, True, None)
-        options = _saving.options_of(call)
-        split = _saving.split(context.needs_input_grad[1:], options, is_one_step(call))
+        options, needs = _saving.options_of(call), context.needs_input_grad[1:]
+        split = _saving.split(needs, options, is_one_step(call))
         # Lengths and the like are small, and programs refill them for the next batch.
         constants = [t if t is None else t.clone() for t in _saving.constants_of(call)]
         # Never the output, which the caller may change in place.
@@ -59,18 +61,16 @@ class FusedStack(torch.autograd.Function):
         context.set_materialize_grads(False)
         # Editing a weight that backward does not read is no error, so autograd does not see those.
         unread = split.unread(aliases)
-        context.state = options, split, unread, versions(unread)
-        if statistics is not None:
-            context.mark_non_differentiable(statistics)
-        return output, h_n, statistics
+        context.state = options, needs, split, unread, versions(unread)
+        job.append(statistics)  # they have no gradient, and each output costs autograd time
+        return output, h_n
 
     @staticmethod
     @_torch_internals.never_a_graph
-    def backward(context: Any, *grads_of_results: Any) -> tuple[Tensor | None, ...]:
-        needs, incoming = context.needs_input_grad[1:], grads_of_results[:2]
+    def backward(context: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        options, needs, split, unread, _ = context.state
         if incoming[0] is None and incoming[1] is None:
             return (None,) * (1 + len(needs))
-        options, split, unread, _ = context.state
         tensors = unread + context.saved_tensors
         sources, constants, saved = split.joined(tensors), tensors[len(needs) : -1], tensors[-1]
         eager = is_plain_eager()
@@ -134,13 +134,13 @@ def _by_reference(
     context: Any, sources: list[Any], constants: Sequence[Any], incoming: Incoming
 ) -> Sequence[Tensor]:
     """Computes the forward pass again in plain torch, and differentiates that."""
-    options, _, unread, seen = context.state
+    options, needs, _, unread, seen = context.state
     if versions(unread) != seen:
         raise RuntimeError(
             "a weight needed for second derivatives or batched gradients has been modified by an "
             "inplace operation since the forward pass"
         )
-    create_graph, needs = torch.is_grad_enabled(), context.needs_input_grad[1:]
+    create_graph = torch.is_grad_enabled()
     tensors = [i for i, source in enumerate(sources) if source is not None]
     with torch.enable_grad(), torch.autocast(sources[0].device.type, enabled=False):
         for i, (node, _) in zip(tensors, context.next_functions, strict=True):

@@ -38,6 +38,8 @@ def _load_cpu_kernels() -> Any:
 
 
 cpu = _load_cpu_kernels()
+# For tensors on any device: aliases that keep their memory, whatever is assigned to `.data` later.
+aliases_of = cpu.aliases_of
 
 
 def backend(input: Tensor) -> Any:

@@ -8,6 +8,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -53,6 +54,7 @@ is_any_autocast_enabled = _function("_C._is_any_autocast_enabled", True)
 is_batched_gradient = _function("_C._functorch.is_legacy_batchedtensor", True)
 # Declares one signature of a method to TorchScript.
 script_overload = _find("_jit_internal._overload_method") or (lambda method: method)
+_version_of = attrgetter("_version")
 _has_forward_ad_level = hasattr(forward_ad, "_current_level")
 
 
@@ -92,7 +94,7 @@ def is_inside_backward() -> bool:
 def versions(tensors: tuple[Tensor, ...]) -> list[int]:
     """Numbers that change whenever autograd sees a tensor edited in place."""
     try:
-        return [tensor._version for tensor in tensors]
+        return [*map(_version_of, tensors)]
     except (RuntimeError, AttributeError):  # tensors from inference mode have none
         return []
 

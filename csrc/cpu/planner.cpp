@@ -154,7 +154,8 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   Plan best = blocked(problem, machine, {false, 1, 1});
   if (machine.threads == 1 || problem.rows == 0) return best;
   double least = cycles(problem, machine, best);
-  if (least < kLaunch) return best;
+  // Launching must cost less than all threads together could save.
+  if (least - least / machine.threads < (1 + problem.backward) * kLaunch) return best;
 
   const int64_t weight_bytes =
       problem.gates * problem.hidden * (problem.inputs + problem.hidden) * problem.value_bytes;

@@ -147,6 +147,20 @@ py::list empty_like_each(const py::tuple& sources, const py::tuple& needs) {
   return made;
 }
 
+// An alias of each tensor that has no history, and a view of each that has. None stays None.
+py::list aliases_of(const py::tuple& tensors) {
+  static const py::handle is_leaf = PyUnicode_InternFromString("is_leaf");
+  py::list made(tensors.size());
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(made.ptr()); ++i) {
+    const py::handle tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
+    py::object alias = tensor.is_none()                        ? py::none()
+                       : tensor.attr(is_leaf).ptr() == Py_True ? detached(tensor)
+                                                               : tensor[py::ellipsis()];
+    PyList_SET_ITEM(made.ptr(), i, alias.release().ptr());
+  }
+  return made;
+}
+
 // What is saved for each row, or for each step: the size is linear in both. This serves tensors
 // whose sizes are symbolic. Narrow integers keep the result within 64 bits.
 template <int kRows, int kSteps>
@@ -175,6 +189,7 @@ void bind_backend(py::module_& module, const Backend& backend) {
     return backend.explain(descriptor_in<ForwardDescriptor>(descriptor, backend).pass, training);
   });
   module.def("empty_like_each", empty_like_each);
+  module.def("aliases_of", aliases_of);
   module.def("saved_per_row", saved_size<1, 0>);
   module.def("saved_per_step", saved_size<0, 1>);
 }

@@ -14,6 +14,12 @@ namespace {
 using torch_abi::TensorHandle;
 using OwnedHandle = std::unique_ptr<void, decltype(&torch_abi::release)>;
 
+// Stands for an at::Tensor that a function returns. The destructor makes it travel as that does.
+struct ReturnedTensor {
+  void* implementation;
+  ~ReturnedTensor() {}
+};
+
 // Set by load_torch(). The Python objects are never released.
 struct {
   PyTypeObject *tensor_type, *parameter_type;
@@ -21,11 +27,11 @@ struct {
   // From torch 2.14 on, its C ABI converts between Python objects and handles.
   int32_t (*to_handle)(PyObject* tensor, TensorHandle* result);
   int32_t (*to_object)(TensorHandle tensor, void* type, PyObject** result);
-  // Two of torch's C++ functions, which take a tenth of the time of the way through Python. Each is
-  // null where its name is mangled differently. The first does for older versions what to_object
-  // does.
-  PyObject* (*wrap)(TensorHandle tensor);
+  // C++ functions of torch that are several times as fast as the way through Python, which is taken
+  // where their names are mangled differently.
+  PyObject* (*wrap)(TensorHandle tensor);  // what to_object does, for older versions
   bool (*is_negated)(TensorHandle tensor);
+  ReturnedTensor (*shallow_copy)(TensorHandle tensor);
 } torch;
 
 template <class Function>
@@ -43,12 +49,26 @@ bool is_plain(py::handle object) {
   return type == torch.tensor_type || type == torch.parameter_type;
 }
 
-const char* read_handle(py::handle tensor, TensorHandle handle, const char* name,
-                        Argument& argument) {
-  if (const char* problem = torch_abi::read(handle, name, argument)) return problem;
-  const bool negated =
-      torch.is_negated ? torch.is_negated(handle) : torch.is_neg(tensor).ptr() != Py_False;
-  return negated ? "is a lazily negated view" : nullptr;
+// use(handle), for a plain tensor.
+template <class Use>
+auto with_handle(py::handle tensor, const Use& use) {
+  // In torch 2.11 to 2.13, the at::Tensor is the first field of the Python object.
+  if (!torch.to_handle) return use(tensor.ptr() + 1);
+  TensorHandle handle;
+  if (torch.to_handle(tensor.ptr(), &handle) != 0) throw py::type_error("expected a tensor");
+  return use(OwnedHandle(handle, torch_abi::release).get());
+}
+
+// Takes over `handle`. Null if this torch has no way to make its Python object.
+py::object object_of(TensorHandle handle) {
+  const OwnedHandle owned(handle, torch_abi::release);
+  PyObject* object = nullptr;
+  if (handle && torch.to_object) {
+    torch.to_object(handle, nullptr, &object);
+  } else if (handle && torch.wrap) {
+    return result_of(torch.wrap(handle));
+  }
+  return py::reinterpret_steal<py::object>(object);
 }
 
 // Allocating through Python takes as long as a whole step of a small GRU. But only that way tells
@@ -58,14 +78,7 @@ py::object new_small_tensor(Argument& argument) {
   int64_t values = 1;
   for (int i = 0; i < argument.rank; ++i) values *= std::min(argument.shape[i], kMaxValues + 1);
   if (values > kMaxValues || argument.device.type != DeviceType::cpu) return {};
-  const OwnedHandle handle(torch_abi::allocate(argument), torch_abi::release);
-  PyObject* object = nullptr;
-  if (handle && torch.to_object) {
-    torch.to_object(handle.get(), nullptr, &object);
-  } else if (handle && torch.wrap) {
-    return result_of(torch.wrap(handle.get()));
-  }
-  return py::reinterpret_steal<py::object>(object);
+  return object_of(torch_abi::allocate(argument));
 }
 
 py::tuple tuple_of(const int64_t* values, int count) {
@@ -84,6 +97,7 @@ void load_torch() {
   find("torch_tensor_from_pyobject", torch.to_handle);
   find("torch_tensor_to_pyobject", torch.to_object);
   find("_ZN2at6native6is_negERKNS_6TensorE", torch.is_negated);
+  find("_ZNK2at10TensorBase11tensor_dataEv", torch.shallow_copy);
   find("_Z16THPVariable_WrapRKN2at10TensorBaseE", torch.wrap);
 
   const auto keep = [](py::object object) { return object.release().ptr(); };
@@ -103,11 +117,21 @@ const char* read_tensor(py::handle object, const char* name, Argument& argument)
   if (object.is_none()) return nullptr;
   // A subclass may mean something other than its memory.
   if (!is_plain(object)) return "is not a plain tensor";
-  // In torch 2.11 to 2.13, the at::Tensor is the first field of the Python object.
-  if (!torch.to_handle) return read_handle(object, object.ptr() + 1, name, argument);
-  TensorHandle handle;
-  if (torch.to_handle(object.ptr(), &handle) != 0) return "is not a plain tensor";
-  return read_handle(object, OwnedHandle(handle, torch_abi::release).get(), name, argument);
+  return with_handle(object, [&](TensorHandle handle) -> const char* {
+    if (const char* problem = torch_abi::read(handle, name, argument)) return problem;
+    const bool negated =
+        torch.is_negated ? torch.is_negated(handle) : torch.is_neg(object).ptr() != Py_False;
+    return negated ? "is a lazily negated view" : nullptr;
+  });
+}
+
+py::object detached(py::handle tensor) {
+  if (torch.shallow_copy && is_plain(tensor)) {
+    // A handle is the address of an at::Tensor on the heap.
+    const auto copy = [](TensorHandle of) { return new ReturnedTensor(torch.shallow_copy(of)); };
+    if (py::object alias = object_of(with_handle(tensor, copy))) return alias;
+  }
+  return tensor.attr("detach")();
 }
 
 Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed) {

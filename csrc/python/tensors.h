@@ -14,6 +14,9 @@ void load_torch();
 // absent tensor. Throws std::runtime_error for a tensor that is larger than its storage.
 const char* read_tensor(pybind11::handle object, const char* name, Argument& argument);
 
+// tensor.detach(), which shares the tensor's memory and its count of edits in place.
+pybind11::object detached(pybind11::handle tensor);
+
 // Describes a dense tensor that has no memory yet. With `transposed`, its second dimension is the
 // outermost in memory.
 Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed = false);
