@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._call import Call
+from ._call import Call, with_mixed_dtypes
 from ._torch_internals import constant_in_graphs
 
 NARROW = (torch.float32, torch.bfloat16, torch.float16)
@@ -17,26 +17,26 @@ def prepared(call: Call) -> Call:
     Results have the dtype of hx, or else of the input. The kernels convert the weights themselves.
     """
     input, hx = call.input, call.hx
-    if not (isinstance(input, Tensor) and input.dtype in NARROW and not input.is_meta):
+    if not (isinstance(input, Tensor) and input.dtype in NARROW):
         return call
-    device = input.device.type
-    if not torch.is_autocast_enabled(device):
+    device = "cpu" if input.is_cpu else input.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return call
     dtype = torch.get_autocast_dtype(device)
-    castable = isinstance(hx, Tensor) and hx.dtype in NARROW
     if device == "cuda":
         dtype = dtype if call.cell or CUDNN_TAKES_AUTOCAST_DTYPE else torch.float16
-        hx = hx.to(dtype) if hx is not None and castable else hx
-        return call._replace(input=input.to(dtype), hx=hx, mixed_dtypes=True)
+        hx = hx.to(dtype) if isinstance(hx, Tensor) and hx.dtype in NARROW else hx
+        return with_mixed_dtypes(call, input.to(dtype), hx, False)
     # On the CPU only the products are cast. Mixed with a state of the other 16-bit dtype, they
     # promote to float32.
-    if hx is None and input.dtype not in (torch.float32, dtype):
+    other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
+    if hx is None and input.dtype == other:
         input = input.float()
-    elif hx is not None and castable and hx.dtype not in (torch.float32, dtype):
+    elif isinstance(hx, Tensor) and hx.dtype == other:
         hx = hx.float()
     # An exported program may go on to run outside autocast.
     rounds = device == "cpu" and dtype == torch.bfloat16 and not _is_exporting()
-    return call._replace(input=input, hx=hx, mixed_dtypes=True, bfloat16_autocast=rounds)
+    return with_mixed_dtypes(call, input, hx, rounds)
 
 
 @constant_in_graphs

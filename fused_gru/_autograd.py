@@ -39,9 +39,9 @@ def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tens
         cast = call.mixed_dtypes and torch.is_autocast_enabled("cpu")
         is_copied = not call.cell and (call.batch_first or not input.is_contiguous())
         if cast or is_copied or not call.weights[0].requires_grad:
-            aliases[0] = input.clone()
+            aliases[0] = aliases[0].clone()
         if hx is not None and (cast or not call.weights[1].requires_grad):
-            aliases[1] = hx.clone()
+            aliases[1] = aliases[1].clone()
     job = [call, forward, argument, aliases]
     output, h_n = _apply(job, *sources)
     return output, h_n, job[-1]

@@ -83,6 +83,7 @@ DIFFERENTIABLE = Gradients._fields[3:]
 PER_STEP = ("input", "resets", "update_scale", "state_scale")
 PER_CELL = ("hx", "masks", "zoneout_seeds")
 SCALES = ("update_scale", "state_scale")
+_PRECISION = slice(_FIELDS.index("mixed_dtypes"), _FIELDS.index("bfloat16_autocast") + 1)
 
 differentiable = attrgetter(*DIFFERENTIABLE)
 
@@ -91,6 +92,13 @@ def gradients(incoming: Sequence[Tensor | None], room: Sequence[Tensor | None]) 
     """`room` is for those of the DIFFERENTIABLE tensors, and then of the weights."""
     count = len(DIFFERENTIABLE)
     return tuple.__new__(Gradients, (*incoming, room[count:], *room[:count]))
+
+
+def with_mixed_dtypes(call: Call, input: Tensor, hx: Tensor | None, rounds: bool) -> Call:
+    """`rounds` is `bfloat16_autocast`. With `_replace`, a small step would take 15% longer."""
+    fields = [*call]
+    fields[:2], fields[_PRECISION] = (input, hx), (True, rounds)
+    return Call._make(fields)
 
 
 def directions(call: Call) -> int:

@@ -19,20 +19,13 @@ struct ForwardWork {
 template <class T>
 class ForwardSlice {
  public:
-  // What the slices of a team share: the weights, and the operand of the recurrent product.
+  // What the slices of a team share: the operand of the recurrent product.
   struct Shared {
-    Prepacked<T> weight_ih, weight_hh;
     Matrix<T> masked[2];    // (sequences, H): m*g; steps read one and write the other in turn
     Matrix<T> reset_state;  // (sequences, H): r*m*g, if the reset comes before the product
 
-    Shared(Scratch& scratch, const Plan& plan, const ForwardWork<T>& work)
-        : weight_ih{&gemm_for<T>(plan.format), work.pass.gates(), work.pass.hidden,
-                    work.layer.inputs()},
-          weight_hh{weight_ih.gemm, work.pass.gates(), work.pass.hidden, work.pass.hidden} {
+    Shared(Scratch& scratch, const Plan& plan, const ForwardWork<T>& work) {
       const Forward& pass = work.pass;
-      // A live layer packs its weights for each call, because they can change without a trace.
-      if (plan.prepacked && !pass.prepacked)
-        weight_ih.allocate(scratch), weight_hh.allocate(scratch);
       masked[0] = scratch.matrix<T>(plan.sequences, pass.hidden);
       masked[1] = plan.slices > 1 ? scratch.matrix<T>(plan.sequences, pass.hidden) : masked[0];
       if (!pass.reset_after) reset_state = scratch.matrix<T>(plan.sequences, pass.hidden);
@@ -48,8 +41,8 @@ class ForwardSlice {
         gates_(pass_.gates()),
         variant_(pass_.variant()),
         units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
-        weight_ih_(scratch, shared.weight_ih, units_, plan, plan.block_rows),
-        weight_hh_(scratch, shared.weight_hh, units_, plan, plan.sequences),
+        weight_ih_(scratch, pass_, units_, layer_.inputs(), plan, plan.block_rows),
+        weight_hh_(scratch, pass_, units_, pass_.hidden, plan, plan.sequences),
         scales_(scratch, pass_, plan.sequences, units_),
         batch_norm_(scratch, pass_, units_) {
     const int64_t gates = gates_ * units_.padded();

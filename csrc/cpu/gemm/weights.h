@@ -24,24 +24,25 @@ void read_to_panels(Rows from, int64_t columns, Matrix<T> stage, Matrix<T> panel
 template <class T>
 class ForwardWeights {
  public:
-  // `matrix` is the team's. It has panels if the plan packs the weights for this call.
-  ForwardWeights(Scratch& scratch, const Prepacked<T>& matrix, Columns<T> units, const Plan& plan,
-                 int64_t most_rows)
-      : matrix_(matrix), units_(units), stage_(scratch.matrix<T>(kLanes<T>, matrix.k)) {
-    if (matrix.gemm->converts()) {
-      operands_ = scratch.matrix<T>(most_rows, matrix.gemm->operands(matrix.k));
-    }
-    if (!plan.prepacked) {
-      a_panels_ = scratch.matrix<T>(vectors_across(most_rows), matrix.k * kLanes<T>);
-    }
+  ForwardWeights(Scratch& scratch, const Forward& pass, Columns<T> units, int64_t k,
+                 const Plan& plan, int64_t most_rows)
+      : matrix_{&gemm_for<T>(plan.format), pass.gates(), pass.hidden, k, units},
+        units_(units),
+        stage_(scratch.matrix<T>(kLanes<T>, k)) {
+    // A live layer's weights can change without a trace, so each call packs the units anew.
+    if (plan.prepacked && !pass.prepacked) matrix_.allocate(scratch);
+    if (!plan.prepacked) a_panels_ = scratch.matrix<T>(vectors_across(most_rows), k * kLanes<T>);
+    if (matrix_.gemm->converts())
+      operands_ = scratch.matrix<T>(most_rows, matrix_.gemm->operands(k));
   }
 
   void load(const Tensor& weights) {
     weights_ = weights;
-    if (matrix_.panels) matrix_.pack(weights, units_, stage_);
+    if (matrix_.panels) matrix_.pack(weights, stage_);
   }
 
   void load(const PrepackedWeights::Matrix& ready) {
+    matrix_.units = {0, matrix_.hidden};
     matrix_.panels = {static_cast<T*>(ready.panels), ready.pitch};
   }
 
@@ -51,8 +52,8 @@ class ForwardWeights {
     if (!matrix_.panels) return apply_in_place(a, rows, first, last, start, result);
     const Gemm<T>& gemm = *matrix_.gemm;
     if (operands_) gemm.convert_along(a, rows, matrix_.k, operands_);
-    // A slice's panels of one gate are next to those of the next only if it has all the units.
-    const int together = units_.count == matrix_.hidden ? last - first : 1;
+    // The slice's panels of one gate adjoin those of the next unless other units lie between.
+    const int together = units_.count == matrix_.units.count ? last - first : 1;
     const bool backwards = hints && hints->backwards;
     for (int done = 0; done < last - first; done += together) {
       const int gate = backwards ? last - together - done : first + done;
