@@ -3,6 +3,7 @@ import cuda_backends
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from parity import by_reference
 
 from fused_gru import _kernels
 
@@ -29,6 +30,17 @@ def seed():
 def kernels(monkeypatch):
     """The CPU backend that users get, counting its passes."""
     return backends.install(_kernels.cpu, monkeypatch)
+
+
+@pytest.fixture(params=["kernels", "reference"])
+def route(request, kernels):
+    """Runs a test on the kernels, and on _reference.py, which is their oracle elsewhere."""
+    if request.param == "reference":
+        with by_reference():
+            yield
+    else:
+        yield
+    assert bool(kernels.passes) == (request.param == "kernels")
 
 
 @pytest.fixture(params=backends.CPU_BACKENDS)

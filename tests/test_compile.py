@@ -1,5 +1,6 @@
 """torch.compile. Inductor is slow to run, so most cases stop at the graphs that it would get."""
 
+import copy
 import logging.handlers
 
 import pytest
@@ -116,9 +117,17 @@ def test_options(kernels, allow_rnn, options, training):
 
 
 @pytest.mark.parametrize("lengths", [None, torch.tensor([2, 1, 0])])
-def test_batch_norm_in_training(allow_rnn, lengths):
+def test_batch_norm_in_training_is_one_node(kernels, allow_rnn, lengths):
     model = Ragged(variant(norm="batch", reset_after=False))
-    assert_agrees_with_eager(whole, model, randn(2, 3, 3), None, lengths, None)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(copy.deepcopy(model), backend=counter, fullgraph=True, dynamic=True)
+    for steps, stance in (7, "default"), (30, "fail_on_recompile"):
+        arguments = randn(steps, 3, 3), None, lengths, torch.rand(steps, 3) < 0.1
+        with torch.compiler.set_stance(stance):
+            assert_twins_agree((compiled, model), *arguments)
+        assert_same([*compiled.buffers()], [*model.buffers()])
+    assert [node.target for node in counter.graphs[-1].graph.nodes].count(_operators.gru) == 1
+    assert kernels.passes == {"forward": 4, "backward": 4}
 
 
 def test_compiled_autograd(kernels):

@@ -1,12 +1,24 @@
 """The Python side of CUDA: the self-check, its fall-back, autocast and TF32. No GPU is needed."""
 
+from unittest import mock
+
 import cuda_backends
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from twins import STACK, assert_same, outcome, randn, variant
 
 import fused_gru
-from fused_gru import _autocast, _dispatch, _gpu, _gpu_check, _torch_internals
+from fused_gru import (
+    _autocast,
+    _dispatch,
+    _gpu,
+    _gpu_check,
+    _lowering,
+    _norms,
+    _reference,
+    _torch_internals,
+)
 from fused_gru._call import Call
 
 CPU = torch.device("cpu")
@@ -29,6 +41,24 @@ def routed_on_fake_gpu(dtype, cell=False):
         leading = (2,) if cell else (1, 2)
         input, hx = (torch.empty(*leading, size, dtype=dtype, device="cuda") for size in (3, 4))
         return _dispatch.choose(Call(input, hx, weights, cell=cell))[:2]
+
+
+@pytest.mark.parametrize(("steps", "gates"), [(1, 2), (6, 3)])
+def test_coupled_gates_are_written_out_for_the_persistent_kernels(steps, gates):
+    with FakeTensorMode():
+        input, *weights = (torch.empty(s, device="cuda") for s in ((steps, 2, 3), (8, 3), (8, 4)))
+        call = Call(input, None, weights, bias=False, coupled_gates=True)
+        assert _lowering.is_needed(call)
+        assert _lowering.with_kernel_weights(call).weights[1].shape == (gates * 4, 4)
+
+
+def test_coupled_gates_written_out_compute_the_same(kernels):
+    layer, input = variant(coupled_gates=True, **STACK), randn(6, 2, 3, grad=True)
+
+    def written_out(input):
+        return _dispatch.run(_lowering.uncoupled(layer._fused_gru_call(input)))
+
+    assert_same(outcome(layer, input, call=written_out), outcome(layer, input))
 
 
 class WrongGrid(cuda_backends.Simulated):
@@ -65,6 +95,13 @@ def test_right_kernels_pass_the_self_check(dtype, machine):
     before = kernels.module.loops_run("step")
     _gpu_check.run(kernels, CPU, dtype)
     assert kernels.module.loops_run("step") > before
+
+
+def test_the_self_check_stays_clear_of_batch_norms_floor(monkeypatch):
+    (problem,) = (p for p in _gpu_check.PROBLEMS if p.options.get("norm") == "batch")
+    monkeypatch.setattr(_norms, "scale_of", scale_of := mock.Mock(wraps=_norms.scale_of))
+    _reference.run(_gpu_check._drawn(problem, torch.bfloat16)[0])
+    assert min(call.args[0].min() for call in scale_of.call_args_list) > 1.1 * 5e-3
 
 
 def test_a_wrong_kernel_is_refused_with_one_warning(first_use, monkeypatch):

@@ -166,6 +166,11 @@ def test_bad_constructor_argument(options):
         ("reset_after", None, TypeError),
         ("coupled_gates", "yes", TypeError),
         ("residual", 1, TypeError),
+        ("zoneout", -0.1, ValueError),
+        ("zoneout", float("nan"), ValueError),
+        ("zoneout", "0.5", ValueError),
+        ("nonlinearity", "gelu", ValueError),
+        ("nonlinearity", torch.relu, ValueError),
     ],
 )
 def test_bad_option_is_named(name, value, error):

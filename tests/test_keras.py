@@ -42,6 +42,22 @@ def test_from_keras(kernels, keras, reset_after, bidirectional, bias):
     assert kernels.passes["forward"] == 3
 
 
+@pytest.mark.parametrize("reset_after", [False, True])
+def test_a_relu_candidate(keras, reset_after):
+    theirs = keras.layers.GRU(5, activation="relu", reset_after=reset_after, return_sequences=True)
+    input = torch.randn(4, 6, 3)
+    ours = fused_gru.GRU.from_keras(randomised(theirs, input))
+    assert ours.nonlinearity == "relu"
+    torch.testing.assert_close(ours(input)[0], theirs(input).cpu())
+
+
+def test_a_mask_with_gaps_is_an_update_scale(keras):
+    input, mask = torch.randn(4, 6, 3), torch.rand(4, 6) < 0.6
+    theirs = randomised(keras.layers.GRU(5, return_sequences=True, return_state=True), input)
+    output, h_n = fused_gru.GRU.from_keras(theirs)(input, update_scale=mask.unsqueeze(2))
+    torch.testing.assert_close([output, h_n[0]], [t.cpu() for t in theirs(input, mask=mask)])
+
+
 def test_from_keras_names_what_is_wrong():
     weights = [np.zeros((3, 15)), np.zeros((5, 15)), np.zeros(15)]
     assert fused_gru.GRU.from_keras(weights, reset_after=False).weight_ih_l0.dtype == torch.float64

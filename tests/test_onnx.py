@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 from onnx.backend.test.case.node import gru as onnx_cases
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from twins import OPTIONS, STACK, Model, Ragged, tensors, twins, variant
+from twins import OPTIONS, STACK, Model, Ragged, Scaled, tensors, twins, variant
 
 import fused_gru
 
@@ -107,8 +108,9 @@ def test_a_scripted_model_goes_on_to_standard_nodes(options, carries):
     assert_runs_as(proto, theirs, *arguments(7))
 
 
-def test_options_that_onnx_has_stay_dynamic():
-    model = Ragged(variant(dtype=torch.float32, recurrent_dropout=0.5, **STACK, **OPTIONS[-1]))
+@pytest.mark.parametrize("options", [OPTIONS[-1], {"nonlinearity": "relu"}], ids=str)
+def test_options_that_onnx_has_stay_dynamic(options):
+    model = Ragged(variant(dtype=torch.float32, recurrent_dropout=0.5, **STACK, **options))
     example = torch.randn(4, 2, 3), torch.randn(4, 2, 5), torch.tensor([2, 4]), None
     proto = export(model, example, True, [(0, 1), (1,), (0,), ()])
     assert gru_nodes(proto) == 2
@@ -135,27 +137,42 @@ def test_other_calls_unroll_and_refuse_another_length(dynamo, options):
             run(proto, *arguments(steps, [1, 1]))
 
 
+@EXPORTERS
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("zoneout", [0, 0.25])
+def test_scales_and_zoneout_unroll(dynamo, zoneout):
+    def arguments():
+        return torch.randn(2, 3, 3), torch.rand(2, 3, 1), torch.rand(2, 3, 5)
+
+    model = Scaled(variant(dtype=torch.float32, zoneout=zoneout))
+    assert_runs_as(export(model, arguments(), dynamo), model, *arguments())
+
+
 @pytest.mark.parametrize("linear_before_reset", [0, 1])
 @pytest.mark.parametrize("directions", [1, 2])
-@pytest.mark.parametrize("bias", [False, True])
-def test_from_onnx_against_onnx_runtime(kernels, linear_before_reset, directions, bias):
+@pytest.mark.parametrize(("bias", "candidate"), [(False, "Tanh"), (True, "Tanh"), (True, "Relu")])
+def test_from_onnx_against_onnx_runtime(kernels, linear_before_reset, directions, bias, candidate):
     shapes = {"X": (6, 4, 3), "W": (directions, 15, 3), "R": (directions, 15, 5)}
     shapes |= {"B": (directions, 30), "h": (directions, 4, 5)}
     X, W, R, B, h = (0.5 * torch.randn(shape) for shape in shapes.values())
     direction = "forward" if directions == 1 else "bidirectional"
+    activations = ["Sigmoid", candidate] * directions
     proto = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : 14]>
         layer (float[] X, float[] W, float[] R, float[] B, int32[] n, float[] h)
             => (float[] Y, float[] Y_h) {{
             Y, Y_h = GRU <hidden_size = 5, linear_before_reset = {linear_before_reset},
-                direction = "{direction}"> (X, W, R, B, n, h)
+                direction = "{direction}", activations = {json.dumps(activations)}
+            > (X, W, R, B, n, h)
         }}""")
     lengths = torch.tensor([3, 6, 1, 5], dtype=torch.int32)
     Y, Y_h = run(proto, X, W, R, B * bias, lengths, h)
 
     random_state = torch.get_rng_state()
     arrays = W.numpy(), R.numpy(), B.numpy() if bias else None
-    layer = fused_gru.GRU.from_onnx(*arrays, linear_before_reset=linear_before_reset)
+    layer = fused_gru.GRU.from_onnx(
+        *arrays, linear_before_reset=linear_before_reset, activations=activations
+    )
     assert torch.equal(random_state, torch.get_rng_state())
     W.zero_()
     torch.testing.assert_close(layer(X, h, lengths), (Y.transpose(1, 2).flatten(2), Y_h))

@@ -14,8 +14,10 @@ from twins import Model, assert_same, assert_twins_agree, named_tensors, outcome
 import fused_gru
 
 ASSIGNABLE = {"reset_after": False, "recurrent_dropout": 0.5, "residual": True}
+ASSIGNABLE |= {"zoneout": 0.25, "nonlinearity": "relu"}
 # Those that change a stack's results in eval mode, and not its parameters.
 HIDDEN = [{}, {"reset_after": False}, {"residual": True}, {"reset_after": False, "residual": True}]
+HIDDEN += [{"zoneout": 0.1}, {"zoneout": 0.25}, {"nonlinearity": "relu"}]
 
 
 class Plain(fused_gru.GRU):

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import pytest
 import torch
-from parity import by_reference
 from torch import nn
 from twins import (
     OPTIONS,
@@ -22,17 +21,6 @@ from twins import (
 import fused_gru
 
 LENGTHS = [6, 0, 3, 5, 1]
-
-
-@pytest.fixture(params=["kernels", "reference"])
-def route(request, kernels):
-    """Runs a test on the kernels, and on _reference.py, which is their oracle elsewhere."""
-    if request.param == "reference":
-        with by_reference():
-            yield
-    else:
-        yield
-    assert bool(kernels.passes) == (request.param == "kernels")
 
 
 def piece_by_piece(gru, input, hx, lengths, resets):
@@ -159,7 +147,7 @@ def by_the_equations(layer, input, h, lengths, masks=1):
         r = torch.sigmoid(sums[0] + term(0, dropped))
         z = 1 - r if layer.coupled_gates else torch.sigmoid(sums[1] + term(1, dropped))
         inner = r * term(-1, dropped) if layer.reset_after else term(-1, r * dropped)
-        following = (1 - z) * torch.tanh(sums[-1] + inner) + z * h[alive]
+        following = (1 - z) * getattr(torch, layer.nonlinearity)(sums[-1] + inner) + z * h[alive]
         h = h.index_copy(0, alive, following)
         outputs.append(torch.zeros_like(h).index_copy(0, alive, following))
     statistics = [*layer.buffers()]
@@ -182,17 +170,17 @@ def assert_follows_the_equations(layer, lengths, **equation_options):
 @pytest.mark.parametrize("norm", [None, "layer", "batch"])
 @pytest.mark.parametrize("reset_after", [False, True])
 @pytest.mark.parametrize("coupled_gates", [False, True])
-def test_equations(route, norm, reset_after, coupled_gates):
-    layer = variant(norm=norm, reset_after=reset_after, coupled_gates=coupled_gates)
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+def test_equations(route, norm, reset_after, coupled_gates, nonlinearity):
+    gates = {"reset_after": reset_after, "coupled_gates": coupled_gates}
+    layer = variant(norm=norm, nonlinearity=nonlinearity, **gates)
     assert_follows_the_equations(layer.eval(), LENGTHS)
 
 
 @pytest.mark.parametrize("lengths", [[6] * 4, LENGTHS, [6], [2, 0]], ids=str)
 @pytest.mark.parametrize("options", [{}, {"reset_after": False, "coupled_gates": True}], ids=str)
-def test_batch_norm_in_training(lengths, options):
+def test_batch_norm_in_training(route, lengths, options):
     assert_follows_the_equations(variant(norm="batch", **options), lengths)
-    with by_reference():  # which also keeps it from looking at values
-        assert_follows_the_equations(variant(norm="batch", **options), lengths)
 
 
 def test_batch_norm_in_reverse_and_packed():
@@ -239,7 +227,7 @@ def test_residual_against_single_layers(route, dropout):
         assert_same([*ours(input)], expected[0])
 
 
-@pytest.mark.parametrize("options", [OPTIONS[0], *OPTIONS[2:5]], ids=str)
+@pytest.mark.parametrize("options", [OPTIONS[0], *OPTIONS[2:5], OPTIONS[7]], ids=str)
 @pytest.mark.parametrize("training", [False, True])
 def test_cell_is_one_step_of_the_layer(options, training):
     layer, cell = (variant(kind, **options).train(training) for kind in ("GRU", "GRUCell"))

@@ -104,3 +104,8 @@ class Model(nn.Module):
 class Ragged(Model):
     def forward(self, input, hx, lengths, resets):
         return self.layer(input, hx, lengths, resets)
+
+
+class Scaled(Model):
+    def forward(self, input, update, state):
+        return self.layer(input, None, None, None, update, state)
