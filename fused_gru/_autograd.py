@@ -30,12 +30,13 @@ def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tens
     aliases of the tensors, which keep their memory and still notice edits in place.
     """
     sources = (*differentiable(call), *call.weights)
-    # The alias of a leaf has no history, which is quicker to make. _Connected makes up for it.
+    # The alias of a leaf has no history, which is quicker to make. Second derivatives need one, and
+    # _by_reference then adds it.
     aliases = _kernels.aliases_of(sources)
     input, hx = call.input, call.hx
     if input.is_cpu:
         # Where nn.GRU saves a copy or nothing, programs go on to `x += gru(x)[0]`, or to update a
-        # state with copy_(). Second derivatives need the values all the same.
+        # state with copy_(). Saving a copy allows such edits here too.
         cast = call.mixed_dtypes and torch.is_autocast_enabled("cpu")
         is_copied = not call.cell and (call.batch_first or not input.is_contiguous())
         if cast or is_copied or not call.weights[0].requires_grad:
@@ -145,7 +146,11 @@ def _by_reference(
     with torch.enable_grad(), torch.autocast(sources[0].device.type, enabled=False):
         for i, (node, _) in zip(tensors, context.next_functions, strict=True):
             if needs[i] and not sources[i].requires_grad:
-                sources[i] = _Connected.apply(sources[i], node.variable)
+                # A leaf may have been frozen since, and a view from no_grad mode has no node.
+                if node is not None and node.variable.requires_grad:
+                    sources[i] = _Connected.apply(sources[i], node.variable)
+                else:
+                    sources[i] = sources[i].detach().requires_grad_()
         results = _reference.run(_saving.restored(sources, constants, options))
     used: list[Any] = [pair for pair in zip(results, incoming, strict=False) if pair[1] is not None]
     return torch.autograd.grad(

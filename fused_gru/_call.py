@@ -95,7 +95,10 @@ def gradients(incoming: Sequence[Tensor | None], room: Sequence[Tensor | None]) 
 
 
 def with_mixed_dtypes(call: Call, input: Tensor, hx: Tensor | None, rounds: bool) -> Call:
-    """`rounds` is `bfloat16_autocast`. With `_replace`, a small step would take 15% longer."""
+    """The call as autocast hands it on, with `rounds` as its `bfloat16_autocast`.
+
+    With `_replace`, a small step would take 15% longer.
+    """
     fields = [*call]
     fields[:2], fields[_PRECISION] = (input, hx), (True, rounds)
     return Call._make(fields)

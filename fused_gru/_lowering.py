@@ -33,7 +33,7 @@ def _folded_batch_norm(call: Call) -> Call:
         cell = _reference.cell_weights(call, index)
         assert cell.gain is not None and cell.mean is not None and cell.variance is not None
         scale = cell.gain * _norms.scale_of(cell.variance)
-        shift = scale * cell.mean
+        shift = scale * cell.mean.clone()  # a training call may move it before backward
         folded += [cell.weight_ih, scale.unsqueeze(1) * cell.weight_hh]
         folded.append(torch.zeros_like(shift) if cell.bias_ih is None else cell.bias_ih)
         folded.append(-shift if cell.bias_hh is None else cell.bias_hh - shift)
@@ -63,7 +63,7 @@ def run(call: Call, run_fused: RunFused) -> tuple[Tensor, Any, Any]:
     if call.training and call.zoneout > 0:
         call = call._replace(zoneout_seeds=_zoneout.draw_seeds(call))
     drops = call.training and call.dropout > 0
-    if not (drops or call.residual):
+    if not (drops or call.residual) or cell_count(call) == directions(call):
         return run_fused(call)
     # Time-major, so that a seed gives the dropout masks of nn.GRU.
     if not (call.batch_first and call.input.dim() == 3):

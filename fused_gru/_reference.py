@@ -112,7 +112,7 @@ def _with_zoneout(
 
 
 def _partly(state: Tensor, following: Tensor, scale: Tensor) -> Tensor:
-    """Moves the state by `scale` of the way. A skipped step carries it even if its input is NaN."""
+    """Moves the state by `scale` of the way. At 0, NaN in the input stays out of the result."""
     change = following - state
     return state + scale * change.masked_fill((scale == 0) & ~change.isfinite(), 0)
 

@@ -86,9 +86,10 @@ def is_plain_eager() -> bool:
     return not (are_transforms_active() or forward_ad._current_level >= 0 or _is_tracing())
 
 
-def is_inside_backward() -> bool:
-    """Whether this thread is running a backward pass, as when a checkpoint computes again."""
-    return not is_dynamo_compiling() and _graph_task() != -1
+def backward_pass() -> int | None:
+    """Which backward pass this thread is in, if any: a checkpoint computes again inside one."""
+    task = _graph_task()
+    return None if task == -1 else task
 
 
 def versions(tensors: tuple[Tensor, ...]) -> list[int]:

@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from parity import assert_accurate, by_reference
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
 from twins import STACK, assert_same, loss, named_tensors, outcome, pack, randn, tensors, variant
 
 import fused_gru
 from fused_gru import _batch_norm
+from fused_gru.functional import Weights, gru
 
 KINDS = [{}, {"reset_after": False, "bias": False}, {"coupled_gates": True}]
 
@@ -65,20 +67,75 @@ def test_checkpointing_changes_nothing(use, options, reentrant):
     assert_same(*found)
 
 
-def test_checkpointing_around_a_compiled_layer():
-    layer, input, found = variant(norm="batch"), randn(3, 2, 3), []
+@pytest.mark.parametrize("lengths", [None, torch.tensor([3, 1])], ids=["dense", "ragged"])
+@pytest.mark.parametrize("compiled_outside", [False, True])
+def test_checkpointing_with_the_compiler(compiled_outside, lengths):
+    def compiled(function):
+        return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+    def checkpointed(function):
+        return lambda input: checkpoint(function, input, use_reentrant=False)
+
+    # A checkpoint inside a graph saves the buffers, as for nn.BatchNorm1d, so it takes one call.
+    layer, inputs, found = variant(norm="batch"), randn(1 if compiled_outside else 3, 3, 2, 3), []
+    wrappers = (checkpointed, compiled) if compiled_outside else (compiled, checkpointed)
     torch._dynamo.reset()
-    for checkpointed in False, True:
+    for wrapped in False, True:
         twin = copy.deepcopy(layer)
+
+        def segment(input, twin=twin):
+            return twin(input, None, lengths)[0].sin()
+
+        run = wrappers[1](wrappers[0](segment)) if wrapped else segment
         with torch._dynamo.config.patch(allow_rnn=True):
-            compiled = torch.compile(twin, backend="aot_eager", fullgraph=True)
-            arguments = input, None, torch.tensor([3, 1])
-            if checkpointed:
-                loss(checkpoint(compiled, *arguments, use_reentrant=False)).backward()
-            else:
-                loss(twin(*arguments)).backward()
-        found.append([weight.grad for weight in twin.parameters()])
+            loss([run(input) for input in inputs]).backward()
+        found.append(([weight.grad for weight in twin.parameters()], [*twin.buffers()]))
     assert_same(*found)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_does_not_restore_the_random_state(reentrant):
+    def forgetful(layer, input):
+        options = {"use_reentrant": reentrant, "preserve_rng_state": False}
+        return checkpoint(lambda x: loss(ragged(layer, x)), input, **options)
+
+    layer, input = variant(norm="batch"), randn(6, 3, 3, grad=True)
+    twin = copy.deepcopy(layer)
+    for _ in range(2):
+        forgetful(layer, input).backward()
+        loss(ragged(twin, input)).backward()
+    assert_same(*([w.grad for w in module.parameters()] for module in (layer, twin)))
+    with pytest.raises(RuntimeError, match="preserve_rng_state=True"):
+        (forgetful(layer, input) + forgetful(layer, input)).backward()
+
+
+def test_a_training_call_between_an_eval_call_and_its_backward():
+    layer, input = variant(norm="batch").eval(), randn(6, 3, 3)
+    expected, results = outcome(layer, input)[1], layer(input)
+    layer.train()(input)
+    assert_same(torch.autograd.grad(loss(results), [*layer.parameters()]), expected)
+
+
+def test_running_statistics_get_no_gradient_in_training(route):
+    mean, variance = randn(15, grad=True), torch.ones(15, dtype=torch.float64)
+    weights = [Weights(*variant(norm="batch").parameters(), 1 * mean, variance)]
+    loss(gru(randn(6, 2, 3), None, weights, norm="batch", training=True, lengths=[6, 2])).backward()
+    assert mean.grad is None and weights[0].weight_hh.grad.any()
+
+
+def test_a_large_batch_is_summed_accurately(cpu_backend):
+    layer, input = variant(hidden=8, norm="batch", dtype=torch.float32), torch.randn(3, 30_000, 3)
+    incoming = torch.randn(3, 30_000, 8) + 1
+
+    def gradients(layer):
+        dtype = layer.gain_hh_l0.dtype
+        layer(input.to(dtype))[0].backward(incoming.to(dtype))
+        return {name: weight.grad for name, weight in layer.named_parameters()}
+
+    with by_reference():
+        expected = gradients(copy.deepcopy(layer)), gradients(copy.deepcopy(layer).double())
+    assert_accurate(gradients(layer), *expected)
+    assert cpu_backend.passes["backward"] == 1
 
 
 def test_what_is_kept_for_checkpoints_is_bounded(monkeypatch):

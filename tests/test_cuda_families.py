@@ -72,6 +72,11 @@ def test_16_bit_tensors(cuda_backend, family, dtype):
         Case(10, 9, 6, 45, BOTH | {"num_layers": 2}, dtype, ragged="packed").check(cuda_backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_relu_with_enough_values_that_some_lie_at_its_kink(cuda_backend, dtype):
+    Case(30, 32, 32, 64, {"nonlinearity": "relu", "num_layers": 2}, dtype).check(cuda_backend)
+
+
 @each_family
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_variants(cuda_backend, family, dtype):

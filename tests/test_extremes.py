@@ -137,7 +137,7 @@ def test_saved_activations_past_2_to_the_31_elements(kernels):
     few = torch.randn(420, 8, 1, requires_grad=True)
     many = few.detach().repeat(1, copies, 1).requires_grad_()
     output, _ = ours(many)
-    assert output.grad_fn.saved_tensors[0].numel() > 2**31
+    assert output.grad_fn.saved_tensors[-1].numel() > 2**31
     output.sum().backward()
     theirs(few)[0].sum().backward()
     torch.testing.assert_close(many.grad[:, -8:], few.grad)

@@ -9,7 +9,16 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations
-from twins import Model, assert_same, assert_twins_agree, named_tensors, outcome, randn, variant
+from twins import (
+    Model,
+    assert_same,
+    assert_twins_agree,
+    named_tensors,
+    outcome,
+    randn,
+    twins,
+    variant,
+)
 
 import fused_gru
 
@@ -88,6 +97,12 @@ def test_an_option_assigned_on_a_subclass_of_the_cell_acts():
     built.load_state_dict(cell.state_dict())
     cell.reset_after = False
     assert_twins_agree((cell, built), randn(2, 3), randn(2, 5))
+
+
+def test_a_cell_has_no_layer_below_for_a_residual_link():
+    ours, theirs = twins("GRUCell")
+    ours.residual = True
+    assert_twins_agree((ours, theirs), randn(2, 3), randn(2, 5))
 
 
 class Configured(fused_gru.GRU):

@@ -253,3 +253,22 @@ def test_the_profiler_names_each_pass(kind):
         loss(layer(input)).backward()
     names = [event.name for event in profile.events() if event.name.startswith("fused_gru")]
     assert names == ["fused_gru::forward"] * 2 + ["fused_gru::backward"]
+
+
+def test_a_graph_of_gradients_after_the_weights_were_frozen():
+    found, input = [], randn(4, 2, 3, grad=True)
+    for layer in twins():
+        results = layer(input)
+        layer.requires_grad_(False)
+        (grad,) = torch.autograd.grad(loss(results), input, create_graph=True)
+        found.append((grad, torch.autograd.grad(grad.square().sum(), input)))
+    assert_same(*found)
+
+
+def test_a_graph_of_gradients_through_a_view_from_no_grad_mode():
+    input, states = randn(4, 2, 3, grad=True), randn(2, 2, 5, grad=True)
+    with torch.no_grad():
+        hx = states[:1]
+    assert_same(
+        *(torch.autograd.grad(loss(m(input, hx)), input, create_graph=True) for m in twins())
+    )

@@ -85,7 +85,8 @@ FUSED_GRU_INLINE V finish(Unit& unit, V update, V sum) {
   unit.save(kSavedPrevious, previous);
   const V next = blend(update, candidate, state);
   if (!unit.variant().scales_update) return next;
-  // A select, so that a skipped step carries the state even if its input is NaN.
+  // A select, so that a skipped step carries the state exactly. NaN in its input then stays out of
+  // the output, though not out of the gradients.
   const V scale = unit.update_scale();
   return Math<V>::if_equal(scale, V(0), state, state + scale * (next - state));
 }

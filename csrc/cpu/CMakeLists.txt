@@ -15,7 +15,10 @@ target_link_libraries(cpu_planner PRIVATE core)
 
 add_instruction_set(baseline)
 set(objects $<TARGET_OBJECTS:cpu_baseline>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# Asks the compiler, which may be one for another processor than this machine's.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FUSED_GRU_X86_64)
+if(FUSED_GRU_X86_64)
   add_instruction_set(avx2 -mavx2 -mf16c -mfma -mprfchw)
   # The bfloat16 instructions come only from the intrinsics of gemm/bfloat16.cpp, behind a check at
   # run time.

@@ -172,7 +172,8 @@ class BackwardSlice {
     return position < sweep.steps - 1 || pass_.grad_h0 || grad_scales_.state;
   }
 
-  // With two phases to a step, the first has of_states[1].
+  // Where a step puts its shares of the state's gradient. With the reset before, that is always
+  // of_states[0], because the step's first phase puts the gradient of r*m*g in the other.
   const PartialSums<T>& of_state(int64_t position) const {
     return shared_.of_states[pass_.reset_after ? position & 1 : 0];
   }

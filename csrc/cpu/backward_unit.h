@@ -15,7 +15,7 @@ struct BackwardRows {
   Matrix<T> carry;                         // the gradient of the state
   Variant variant;
   Matrix<T> mask, update_scale, state_scale;
-  Matrix<T> scale_grads;  // of whichever scale the equations reach
+  Matrix<T> scale_grads;  // the gradient of a or of s; the loop takes one before the other comes
   Saved<T> saved;
 
   Matrix<T> of_gate(Matrix<T> grads, int gate) const {

@@ -6,7 +6,8 @@
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
 
-// Calls body(elements) with the first row of each group of columns.
+// Calls body(at) for each few vectors of columns. `at` points at their top row, and the body goes
+// down the rows by setting `at.row`.
 template <class T, class Body>
 FUSED_GRU_INLINE void for_each_column_group(int64_t columns, const Body& body) {
   elementwise<T>(1, columns, body);
@@ -107,19 +108,26 @@ class BatchNorm {
  private:
   enum Row { kMean, kVariance };
 
-  // Sums four rows at a time, so that each addition need not wait for the last. That also keeps the
-  // rounding error small, which grows with the length of a chain.
+  // Sums four rows at a time, so that each addition need not wait for the last.
   template <class At, class Term, class V = typename At::V>
   static FUSED_GRU_INLINE V mean_over_rows(At at, int64_t rows, const Term& term) {
     const auto of_row = [&](int64_t row) FUSED_GRU_LAMBDA { return at.row = row, term(at); };
-    V sum = 0;
-    int64_t i = 0;
-    for (; i + 4 <= rows; i += 4) {
-      const V first = of_row(i), second = of_row(i + 1), third = of_row(i + 2);
-      sum = sum + ((first + second) + (third + of_row(i + 3)));
+    // The rounding error grows with the length of a chain of additions. So a chain ends after some
+    // rows, and the next starts with what adding it to the total has lost (Kahan's summation).
+    constexpr int64_t kChainRows = 128;
+    V total = 0, sum = 0;
+    for (int64_t i = 0;;) {
+      const int64_t end = std::min(i + kChainRows, rows);
+      for (; i + 4 <= end; i += 4) {
+        const V first = of_row(i), second = of_row(i + 1), third = of_row(i + 2);
+        sum = sum + ((first + second) + (third + of_row(i + 3)));
+      }
+      for (; i < end; ++i) sum = sum + of_row(i);
+      const V before = total;
+      total = total + sum;
+      if (i == rows) return total * V(T(1) / rows);
+      sum = sum - (total - before);
     }
-    for (; i < rows; ++i) sum = sum + of_row(i);
-    return sum * V(T(1) / rows);
   }
 
   const Stack& stack_;

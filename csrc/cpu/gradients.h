@@ -47,7 +47,8 @@ struct PartTotals {
   int64_t period;  // 0 if there is no `older`
 };
 
-// One slice's rows of those totals. Sums and products may be at different blocks, in a pipeline.
+// One slice's rows of those totals. In a pipeline, the thread that sums the biases' gradients is a
+// block ahead of the one that multiplies for the weights', so each counts its own blocks.
 template <class T>
 class SliceTotals {
  public:

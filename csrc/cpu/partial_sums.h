@@ -1,8 +1,8 @@
 // The result of a product whose K is split over a team's slices.
 //
 // In backward, each slice multiplies the gradients of its own gates by its own rows of the weights,
-// and then collects its columns from all slices. Collecting moves a third of the values between
-// cores that sharing the gates' gradients would.
+// and then collects its columns from all slices. So one value for each unit passes between cores,
+// and the gradients of its three gates stay where they are.
 #pragma once
 
 #include "cpu/scratch.h"

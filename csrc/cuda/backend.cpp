@@ -24,7 +24,7 @@ Problem problem_of(const Stack& stack, const Limits& limits, bool backward) {
           static_cast<int>(stack.batch),
           static_cast<int>(stack.hidden),
           static_cast<int>(stack.directions),
-          precision_for(stack.input.dtype, stack.norm != Norm::none, settings.allow_tf32, limits),
+          precision_for(stack, settings.allow_tf32, limits),
           stack.reset_after && stack.norm == Norm::none && stack.variant().is_plain(),
           backward};
 }

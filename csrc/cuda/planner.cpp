@@ -95,9 +95,13 @@ std::optional<Plan> grid_plan(const Problem& problem, const Limits& limits) {
 
 }  // namespace
 
-Precision precision_for(Dtype input, bool has_norm, bool allow_tf32, const Limits& limits) {
+Precision precision_for(const Stack& stack, bool allow_tf32, const Limits& limits) {
+  const Dtype input = stack.input.dtype;
   if (input == Dtype::float64) return Precision::float64;
-  // Layer norm amplifies the rounding of operands, so it gets more bits than a 16-bit input has.
+  // A norm amplifies the rounding of operands, so it gets more bits than a 16-bit input has. With
+  // ReLU, any rounding switches some gradients on or off, so it gets all the bits.
+  const bool has_norm = stack.norm != Norm::none;
+  if (input != Dtype::float32 && stack.variant().relu) return Precision::float32;
   if (input == Dtype::float16) return has_norm ? Precision::float32 : Precision::float16;
   if (limits.architecture < 80) return Precision::float32;
   if (input == Dtype::bfloat16) return has_norm ? Precision::tf32 : Precision::bfloat16;

@@ -21,7 +21,7 @@ constexpr Dtype storage_of(Precision precision) {
   return kDtypes[static_cast<int>(precision)];
 }
 
-Precision precision_for(Dtype input, bool has_norm, bool allow_tf32, const Limits& limits);
+Precision precision_for(const Stack& stack, bool allow_tf32, const Limits& limits);
 
 template <class T>
 constexpr T divide_up(T value, T divisor) {

@@ -9,7 +9,8 @@
 
 namespace fused_gru::cuda {
 
-// With the reset before, a step has two phases: r, and then z and n.
+// With the reset before, a step has two phases: r, and then z and n. `boundary` takes no step:
+// it reads h0 before the first one forward, and writes its gradient after the last one backward.
 enum class Phase { whole, gates, candidate, boundary };
 
 constexpr int kStepThreads = 256;

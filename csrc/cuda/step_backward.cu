@@ -8,7 +8,8 @@ struct BackwardStep {
   BackwardLayer<T> layer;
   T* products;  // (D, B, H): the gradient of the last phase's operand
   T* carry;     // (D, B, H): the state's gradient, still without the products
-  // (D, B, 3H): with a norm, the gradients of N(product). Coupled gates hold a value there too.
+  // (D, B, 3H): with a norm, the gradients of N(product). With coupled gates and the reset before,
+  // the gradient of z's sum also waits there between the phases.
   T* terms;
   int position;
   Phase phase;

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kStepThreads)
     const T previous = starts  ? T(0)
                        : first ? load<T>(layer.h0, direction, sequence, unit)
                                : state[unit];
-    // With coupled gates, the update gate's place holds the candidate's, and is not read.
+    // With coupled gates, `update` is the candidate's column. The equations ignore what it loads.
     const int update = hidden + unit, candidate = (layer.gates - 1) * hidden + unit;
     const T inputs[] = {saved[unit], saved[update], saved[candidate]};
     const T terms[] = {products[unit], products[update], products[candidate]};

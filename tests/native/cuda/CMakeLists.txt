@@ -5,7 +5,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_SYSTEM_NAME STREQUAL 
   target_link_libraries(_cuda_simulated PRIVATE core)
   target_include_directories(_cuda_simulated PRIVATE . ${cuda_dir})
   target_compile_options(_cuda_simulated PRIVATE -O1 -mf16c -fopenmp-simd -fno-strict-aliasing
-                                                 -Wno-unknown-pragmas)
+                                                 -Wno-unknown-pragmas
+                         $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
   option(FUSED_GRU_SANITIZE_EXECUTOR "Build the executor with AddressSanitizer" OFF)
   if(FUSED_GRU_SANITIZE_EXECUTOR)
     # Without the checks of the stack, it need not be told of each switch between fibers.
