@@ -1,6 +1,7 @@
 """Opens what earlier releases stored. tests/data has a sample of each format.
 
-Format 1 is that of release 0.1.0.
+Format 1 is that of release 0.1.0. Format 2 is the current one: a pickle has its options in one
+dict, a state dict may have a key for them, and a program names `fused_gru::gru`.
 """
 
 from typing import Any

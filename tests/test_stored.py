@@ -1,6 +1,7 @@
 """What earlier releases stored. Never write the files in data/ again."""
 
 import copy
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -24,9 +25,9 @@ def test_layers_stored_by_release_0_1_still_open():
         assert_same(layer(input), results)
 
 
-@pytest.mark.parametrize("index", range(6))
-def test_modules_and_state_dicts_of_format_1(index):
-    case = stored("format-1.pt")[index]
+@pytest.mark.parametrize(("format", "index"), [*product([1], range(6)), *product([2], range(3))])
+def test_modules_and_state_dicts(format, index):
+    case = stored(f"format-{format}.pt")[index]
     built = getattr(fused_gru, case["kind"])(2, 3, dtype=torch.float64, **case["options"]).eval()
     built.load_state_dict(case["state"])
     for layer in case["module"], copy.deepcopy(case["module"]), built:
@@ -36,9 +37,12 @@ def test_modules_and_state_dicts_of_format_1(index):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote them")
-@pytest.mark.parametrize(("name", "index"), [("plain", 3), ("variant", 0)])
-def test_exported_programs_of_format_1(kernels, name, index):
-    case, program = stored("format-1.pt")[index], torch.export.load(DATA / f"format-1-{name}.pt2")
+@pytest.mark.parametrize(
+    ("format", "name", "index"), [(1, "plain", 3), (1, "variant", 0), (2, "variant", 0)]
+)
+def test_exported_programs(kernels, format, name, index):
+    case = stored(f"format-{format}.pt")[index]
+    program = torch.export.load(DATA / f"format-{format}-{name}.pt2")
     longer = randn(9, 3, 2, grad=True)
     for module in program.module(), program.run_decompositions().module():
         kernels.passes.clear()
