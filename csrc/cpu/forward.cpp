@@ -91,6 +91,12 @@ class ForwardSlice {
                      projected_.from(block.first_row, 0));
   }
 
+  // Asks for the other slices' columns of the state that a step multiplies.
+  void fetch_operand(const Sweep& sweep, int64_t position) const {
+    if (units_.count == pass_.hidden) return;
+    prefetch_rows(shared_.masked[position & 1], sweep.alive(position), pass_.hidden);
+  }
+
   // The whole of a step if the reset comes after the product. `row` is the step's first row in the
   // projection.
   void step(const Sweep& sweep, int64_t position, int64_t row) {
@@ -215,8 +221,14 @@ class ForwardSlice {
 
 template <class T>
 void run_sweep(Team& team, ForwardSlice<T>* slices, const Job& job, const Sweep& sweep,
-               const Plan& plan, bool reset_after) {
+               const Plan& plan, bool reset_after, bool overwrites_input) {
+  // Slices project a block in the phase of its first step, which saves a barrier and passes the
+  // time that the state takes to arrive. That step must not write rows that a slice still reads.
+  const auto projects_in_step = [&](const Block& block) {
+    return plan.slices > 1 && block.begin > 0 && !overwrites_input;
+  };
   const auto project = [&](Team& crew, const Block& block) {
+    if (projects_in_step(block)) return;
     crew.phase([&](int i) {
       if (block.begin == 0 && sweep.first == job.first) slices[i].load_weights(job.direction);
       if (block.begin == 0) slices[i].start(sweep);
@@ -227,8 +239,16 @@ void run_sweep(Team& team, ForwardSlice<T>* slices, const Job& job, const Sweep&
   const auto recur = [&](Team& crew, const Block& block) {
     sweep.for_each_step(block, [&](int64_t position, int64_t offset) {
       const int64_t row = block.first_row + offset;
-      if (!reset_after) crew.phase([&](int i) { slices[i].reset_phase(sweep, position, row); });
+      const auto begin_step = [&](ForwardSlice<T>& slice) {
+        slice.fetch_operand(sweep, position);
+        if (position == block.begin && projects_in_step(block)) slice.project(sweep, block);
+      };
+      if (!reset_after) {
+        crew.phase(
+            [&](int i) { begin_step(slices[i]), slices[i].reset_phase(sweep, position, row); });
+      }
       crew.phase([&](int i) {
+        if (reset_after) begin_step(slices[i]);
         reset_after ? slices[i].step(sweep, position, row)
                     : slices[i].candidate_phase(sweep, position, row);
         if (position == sweep.steps - 1) slices[i].finish(sweep);
@@ -248,7 +268,7 @@ void forward_layer(const Forward& pass, const Layer<T>& layer, const Tensor& out
   scratch.allocate([&] { workers.carve(scratch, ForwardWork<T>{pass, layer, output}); });
   workers.run(layer.sequences, pass.directions, [&](Team& team, auto* slices, const Job& job) {
     job.for_each_sweep(layer.sequences, plan, job.direction == 1, [&](const Sweep& sweep) {
-      run_sweep(team, slices, job, sweep, plan, pass.reset_after);
+      run_sweep(team, slices, job, sweep, plan, pass.reset_after, output.data == layer.input.data);
     });
   });
 }

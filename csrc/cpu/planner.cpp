@@ -69,9 +69,13 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
                             distant ? 128 : std::max<int64_t>(in_l1, 32));
   if (keeps_batch_whole(problem)) plan.sequences = batch;
   // A pipeline idles for one block at each end.
-  const int64_t wanted = plan.pipelined ? std::clamp<int64_t>(rows / 10, 12, 192) / 12 * 12
-                         : distant      ? 128
-                                        : std::max<int64_t>(in_l1, problem.backward ? 128 : 48);
+  int64_t wanted = plan.pipelined ? std::clamp<int64_t>(rows / 10, 12, 192) / 12 * 12
+                   : distant      ? 128
+                                  : std::max<int64_t>(in_l1, problem.backward ? 128 : 48);
+  // In backward, slices have two barriers for each block, which should be few beside the steps'.
+  if (plan.slices > 1 && problem.backward && !distant) {
+    wanted = std::max(wanted, std::min<int64_t>(8 * plan.sequences, 256));
+  }
   // A block's rows are the K of the weights' gradients, and bfloat16 halves it.
   const bool bfloat16 = machine.fast_bfloat16 && suits_bfloat16(problem);
   const int64_t longer = bfloat16 && problem.backward && !plan.pipelined ? 2 : 1;

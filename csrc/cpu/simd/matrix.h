@@ -60,6 +60,14 @@ struct Prefetch {
   }
 };
 
+// Asks for some rows all at once. Lines that another core has written then travel side by side.
+template <class T>
+FUSED_GRU_INLINE void prefetch_rows(Matrix<T> matrix, int64_t rows, int64_t columns) {
+  constexpr int64_t kSize = sizeof(T);
+  Prefetch{reinterpret_cast<const char*>(matrix.data), rows, columns * kSize, matrix.pitch * kSize}
+      .fetch(INT64_MAX / 2);
+}
+
 // Consecutive columns that start on a vector boundary.
 template <class T>
 struct Columns {
