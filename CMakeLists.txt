@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(fused_gru LANGUAGES CXX)
 
-option(FUSED_GRU_PYTHON "Build the extension modules; OFF builds the core alone" ON)
+option(FUSED_GRU_PYTHON "Build the extension modules; OFF builds and installs the C library" ON)
 option(FUSED_GRU_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSED_GRU_TESTS "Also build what only the tests run" OFF)
 
@@ -17,8 +17,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${FUSED_GRU_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+include(GNUInstallDirs)
+
 add_subdirectory(csrc/core)
 add_subdirectory(csrc/cpu)
+add_subdirectory(csrc/c)
 
 if(FUSED_GRU_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -3,6 +3,17 @@
 from . import functional
 from ._explanation import explain
 from .conversion import convert, revert
+from .frozen import FrozenGRU, FrozenGRUCell, freeze
 from .modules import GRU, GRUCell
 
-__all__ = ["GRU", "GRUCell", "convert", "explain", "functional", "revert"]
+__all__ = [
+    "GRU",
+    "FrozenGRU",
+    "FrozenGRUCell",
+    "GRUCell",
+    "convert",
+    "explain",
+    "freeze",
+    "functional",
+    "revert",
+]

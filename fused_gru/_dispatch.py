@@ -65,9 +65,7 @@ def run(call: Call) -> tuple[Any, Any]:
         own = _batch_norm.with_own_statistics(call)
         output, h_n, statistics = _lowering.run(own, lambda part: _run_fused(route, part))
     if isinstance(input, PackedSequence):
-        _, batch_sizes, order, inverse = input
-        output = PackedSequence(output, batch_sizes, order, inverse)
-        h_n = h_n if inverse is None else h_n.index_select(1, inverse)
+        output, h_n = repacked(input, output, h_n)
     if statistics is not None:
         _batch_norm.commit(call, statistics)  # last, so that a call that fails changes nothing
     return output, h_n
@@ -94,10 +92,7 @@ def choose(call: Call) -> tuple[Route, Call, Any]:
 
     Raises for a call that no route can take.
     """
-    if isinstance(call.input, PackedSequence):
-        call = _unpacked(call, call.input)
-    if has_extras(call):
-        call = _extras.cleaned(call)
+    call = cleaned(call)
     cast = _autocast.prepared(call) if is_any_autocast_enabled() else call
     input, refusal = cast.input, None
     if type(input) in PLAIN_TYPES and is_plain_eager():
@@ -164,6 +159,20 @@ def _opaque_subclass(call: Call) -> str | None:
         if any(hook in vars(base) for base in own for hook in hooks):
             return str(kind.__name__)
     return None
+
+
+def cleaned(call: Call) -> Call:
+    """The call with tensors in place of a PackedSequence, lists and the like."""
+    if isinstance(call.input, PackedSequence):
+        call = _unpacked(call, call.input)
+    return _extras.cleaned(call) if has_extras(call) else call
+
+
+def repacked(input: PackedSequence, output: Tensor, h_n: Tensor) -> tuple[PackedSequence, Tensor]:
+    """The results for a packed sequence, from those for its data."""
+    _, batch_sizes, order, inverse = input
+    h_n = h_n if inverse is None else h_n.index_select(1, inverse)
+    return PackedSequence(output, batch_sizes, order, inverse), h_n
 
 
 def _unpacked(call: Call, packed: PackedSequence) -> Call:

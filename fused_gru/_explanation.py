@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _dispatch, _kernels, _lowering
+from . import _dispatch, _frozen_calls, _kernels, _lowering
+from .frozen import FrozenGRU, FrozenGRUCell
 from .modules import GRU, GRUCell
 
 
@@ -17,6 +18,11 @@ def explain(
 
     It starts with the route's name. The plans are those of the first layer.
     """
+    if isinstance(module, (FrozenGRU, FrozenGRUCell)):
+        call = module._fused_gru_call(input, *args, **kwargs)
+        route, _, descriptor = _frozen_calls.choose(call, module._fused_gru_scales())
+        kernel = "" if descriptor is None else f": {_kernels.cpu.explain(descriptor, False)}"
+        return f"{route.name} route ({route.reason}){kernel}"
     if not isinstance(module, (GRU, GRUCell)):
         raise TypeError(
             f"explain takes a fused_gru.GRU or GRUCell, got {type(module).__module__}."

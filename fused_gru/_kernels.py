@@ -8,6 +8,13 @@ A backend has these functions:
     backward(descriptor)
     explain(descriptor, training)
     empty_like_each(tensors, needs)         room for gradients, faster than torch.empty_like
+
+One for the CPU also has these, from csrc/python/frozen_bindings.cpp:
+
+    quantized(matrix, takes_features)       the name of a dtype; for int8, also values and scales
+    prepack(call, scales)                   the call's matrices, packed
+    read_frozen(call, packed)               as `read`
+    open_stream(call, packed, batch, threads)
 """
 
 import importlib

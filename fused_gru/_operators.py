@@ -32,17 +32,17 @@ _SCHEMA_TYPES = {
     str: "str",
     str | None: "str?",
 }
-_CALL = ", ".join(
+CALL = ", ".join(
     f"{_SCHEMA_TYPES[kind]} {name}"
     + (f"={Call._field_defaults[name]!r}" if name in Call._field_defaults else "")
     for name, kind in Call.__annotations__.items()
 )
 _library = torch.library.Library("fused_gru", "DEF")
 # Returns the fields of Results, with an empty tensor for None. Only autograd sets `save`.
-_library.define(f"gru({_CALL}, *, bool save=False) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+_library.define(f"gru({CALL}, *, bool save=False) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
 # Returns those gradients of the differentiable tensors and the weights that `needs` marks.
 _library.define(
-    f"gru_backward(Tensor saved, Tensor? grad_output, Tensor? grad_h_n, bool[] needs, {_CALL})"
+    f"gru_backward(Tensor saved, Tensor? grad_output, Tensor? grad_h_n, bool[] needs, {CALL})"
     " -> Tensor[]",
     tags=torch.Tag.pt2_compliant_tag,
 )
@@ -64,7 +64,7 @@ def _plain(tensor: Any) -> Any:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
-def _readable(call: Call) -> Call:
+def readable(call: Call) -> Call:
     # A stored program comes here without ever having chosen a route.
     if call.input.is_cuda and (reason := _gpu.refusal(call.input)):
         raise RuntimeError(f"fused_gru's operator cannot run: {reason}")
@@ -72,7 +72,7 @@ def _readable(call: Call) -> Call:
     return call._replace(weights=[*map(_plain, call.weights)], **tensors)
 
 
-def _listed(results: Any) -> list[Tensor]:
+def listed(results: Any) -> list[Tensor]:
     return [results[0].new_empty(0) if tensor is None else tensor for tensor in results]
 
 
@@ -83,14 +83,14 @@ def _unlisted(call: Call, results: list[Tensor]) -> tuple[Tensor, Any, Any, Tens
 
 @never_a_graph
 def _forward(*fields: Any, save: bool = False) -> list[Tensor]:
-    call = _readable(Call(*fields))
+    call = readable(Call(*fields))
     kernels, room = _kernels.backend(call.input), None
     descriptor = _kernels.accepted(kernels.read(call))
     # Padding and norms leave gaps in what is saved. Nothing reads them, but they must repeat.
     if save and torch.are_deterministic_algorithms_enabled():
         room = new_results(call, save)
         room.saved.zero_()  # type: ignore[union-attr]
-    return _listed(kernels.forward(descriptor, save, room))
+    return listed(kernels.forward(descriptor, save, room))
 
 
 def new_results(call: Call, save: bool) -> Results:
@@ -131,7 +131,7 @@ def _recorded(keys: Any, *fields: Any, save: bool = False) -> list[Tensor]:
     def forward(*_: Any) -> Any:
         return _unlisted(call, gru.redispatch(below, *call, save=True))
 
-    return _listed(Results(*_autograd.record(call, forward, None)))
+    return listed(Results(*_autograd.record(call, forward, None)))
 
 
 def _new_gradients(call: Call, needs: list[bool]) -> list[Tensor | None]:
@@ -142,15 +142,15 @@ def _new_gradients(call: Call, needs: list[bool]) -> list[Tensor | None]:
 @never_a_graph
 def _backward(saved: Tensor, *arguments: Any) -> list[Tensor]:
     grad_output, grad_h_n, needs, *fields = arguments
-    call, incoming = _readable(Call(*fields)), (_plain(grad_output), _plain(grad_h_n))
+    call, incoming = readable(Call(*fields)), (_plain(grad_output), _plain(grad_h_n))
     kernels, grads = _kernels.backend(call.input), _new_gradients(call, needs)
     descriptor = kernels.read_backward(call, _plain(saved).contiguous(), gradients(incoming, grads))
     kernels.backward(_kernels.accepted(descriptor))
     return [grad for grad in grads if grad is not None]
 
 
-def _forward_shapes(*fields: Any, save: bool = False) -> list[Tensor]:
-    return _listed(new_results(Call(*fields), save))
+def forward_shapes(*fields: Any, save: bool = False) -> list[Tensor]:
+    return listed(new_results(Call(*fields), save))
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
@@ -158,7 +158,7 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
     return [grad for grad in _new_gradients(Call(*fields), needs) if grad is not None]
 
 
-def _flops(call: Call, weights: list[Tensor]) -> int:
+def flops(call: Call, weights: list[Tensor]) -> int:
     """Those of one product with each matrix. As in torch's counts, nothing else counts."""
     return 2 * math.prod(call.input.shape[:-1]) * sum(w.numel() for w in weights if w.dim() == 2)
 
@@ -166,7 +166,7 @@ def _flops(call: Call, weights: list[Tensor]) -> int:
 @flop_formula(torch.ops.fused_gru.gru)
 def _forward_flops(*fields: Any, **_: Any) -> int:
     call = Call(*fields)
-    return _flops(call, call.weights)
+    return flops(call, call.weights)
 
 
 @flop_formula(torch.ops.fused_gru.gru_backward)
@@ -177,11 +177,11 @@ def _backward_flops(*arguments: Any, **_: Any) -> int:
     if not needs[DIFFERENTIABLE.index("input")]:
         del applied[: directions(call) * each : each]  # the first layer's weight_ih
     pairs = zip(call.weights, needs[len(DIFFERENTIABLE) :], strict=True)
-    return _flops(call, applied + [weight for weight, need in pairs if need])
+    return flops(call, applied + [weight for weight, need in pairs if need])
 
 
 _library.impl("gru", _forward, "CompositeExplicitAutograd")
 _library.impl("gru", _recorded, "Autograd", with_keyset=True)
 _library.impl("gru_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("fused_gru::gru", _forward_shapes, lib=_library)
+torch.library.register_fake("fused_gru::gru", forward_shapes, lib=_library)
 torch.library.register_fake("fused_gru::gru_backward", _backward_shapes, lib=_library)

@@ -7,6 +7,7 @@ that sends a call by the slower route, and warns once.
 import logging
 import warnings
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -115,6 +119,30 @@ def parameters_by_name(module: nn.Module, names: list[str]) -> list[Tensor]:
             return []
         found.append(parameter)
     return found  # type: ignore[return-value]
+
+
+def buffers_by_name(module: nn.Module, names: list[str]) -> list[Tensor]:
+    """Ten times as fast as getattr."""
+    buffers = module._buffers
+    return [buffers[name] for name in names]  # type: ignore[misc]
+
+
+def _computes_weight(hook: Any) -> bool:
+    return isinstance(hook, (BasePruningMethod, WeightNorm, SpectralNorm))
+
+
+def run_weight_hooks(module: nn.Module) -> None:
+    """Brings the weights up to date that pruning and the older norms compute before each call."""
+    for hook in filter(_computes_weight, module._forward_pre_hooks.values()):
+        hook(module, ())
+
+
+def forward_hooks(module: nn.Module) -> dict[str, Any]:
+    """The attributes that hold a module's other hooks around `forward`."""
+    found = {name: value for name, value in vars(module).items() if name.startswith("_forward_")}
+    before = module._forward_pre_hooks.items()
+    others = OrderedDict((key, hook) for key, hook in before if not _computes_weight(hook))
+    return found | {"_forward_pre_hooks": others}
 
 
 def flat_weights(layer: nn.GRU) -> list[Tensor]:

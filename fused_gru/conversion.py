@@ -22,7 +22,7 @@ def _layers(model: nn.Module, classes: dict[type, type]) -> list[tuple[str, Any,
     return [(name, module, classes[cls]) for name, module, cls in typed if cls in classes]
 
 
-def _rebase(module: nn.Module, cls: type) -> None:
+def rebase(module: nn.Module, cls: type) -> None:
     # A parametrised module has a class of its own for the properties, which its copies share.
     if is_parametrized(module):
         cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
@@ -36,7 +36,7 @@ def convert(model: Model) -> Model:
     classes are left alone.
     """
     for _, module, cls in _layers(model, _FUSED):
-        _rebase(module, cls)
+        rebase(module, cls)
         mark_as_leaf(module)
         set_options(module, {})
     return model
@@ -51,5 +51,5 @@ def revert(model: Model) -> Model:
     for _, module, cls in layers:
         for attribute in ("_fused_gru_options", "__module__"):
             vars(module).pop(attribute, None)
-        _rebase(module, cls)
+        rebase(module, cls)
     return model

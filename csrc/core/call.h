@@ -26,6 +26,8 @@ struct Call : Options {
   std::vector<Argument> weights;
   bool cell = false, bias = true, bidirectional = false, batch_first = false;
   bool mixed_dtypes = false;  // whether floating tensors may differ in dtype, as under autocast
+  // The host sets `frozen` if it has prepacked weights. The matrices may then be int8.
+  bool frozen = false, residual = false;
 
   template <class Visitor>
   void visit(Visitor&& field) {
@@ -48,6 +50,7 @@ struct Call : Options {
     field("norm", norm);
     field("nonlinearity", nonlinearity);
     field("zoneout", zoneout);
+    field("residual", residual);
     field("mixed_dtypes", mixed_dtypes);
     field("bfloat16_autocast", bfloat16_autocast);
   }

@@ -17,6 +17,13 @@ struct Buffer {
 // Throws when memory runs out. CUDA memory belongs to the current stream.
 Buffer allocate(int64_t bytes, Device device);
 
+// The same for the CPU, from the C++ heap, for a host that has nothing better.
+inline Buffer allocate_on_heap(int64_t bytes) {
+  void* block = ::operator new(bytes + 63);
+  void* aligned = static_cast<char*>(block) + (-reinterpret_cast<uintptr_t>(block) & 63);
+  return {aligned, {block, [](void* owned) { ::operator delete(owned); }}};
+}
+
 void* current_stream(Device device);
 
 int thread_count();

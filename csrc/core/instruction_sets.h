@@ -3,36 +3,17 @@
 
 #include <string_view>
 
-#include "core/host.h"
-#include "core/stack.h"
+#include "core/frozen.h"
 
 namespace fused_gru {
-
-// The number format of a product's operands. `native` is the compute dtype.
-enum class GemmFormat { native, bfloat16 };
 
 struct InstructionSet : Backend {
   const char* id;    // "avx2"
   const char* name;  // "AVX2"
   int vector_bytes, tile_rows;
-  // Copies a stack's matrices into the layout that this instruction set multiplies by.
-  PrepackedWeights (*prepack)(const Stack& stack, GemmFormat format);
-};
-
-// A stack's matrices, ready for the forward products. They serve any input, plan and thread count,
-// on the instruction set that made them.
-struct PrepackedWeights {
-  struct Matrix {
-    void* panels;
-    int64_t pitch;  // from one panel to the next, in values of the compute dtype
-  };
-  struct Cell {
-    Matrix weight_ih, weight_hh;
-  };
-
-  GemmFormat format;
-  std::vector<Cell> cells;
-  host::Buffer memory;
+  // What core/frozen.h calls, once it has checked the arguments.
+  PrepackedWeights (*prepack)(const Stack& stack, const std::vector<Storage>& storages);
+  std::unique_ptr<Stream> (*open_stream)(const Forward& pass, int threads);
 };
 
 // Those that this processor can run, from the slowest to the fastest.

@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <xmmintrin.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace fused_gru::platform {
@@ -45,6 +48,23 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
   const auto first = (reinterpret_cast<uintptr_t>(data) + kPage - 1) & -kPage;
   const auto last = (reinterpret_cast<uintptr_t>(data) + bytes) & -kPage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+bool has_int8_dot() {
+#if defined(__x86_64__)
+  // Asking takes a virtual machine microseconds.
+  static const bool found = [] {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+  }();
+  return found;
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
 #endif
 }
 

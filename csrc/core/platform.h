@@ -11,6 +11,9 @@ int64_t l2_bytes();
 // First touching a large buffer costs 20 times as much as filling it, unless its pages are huge.
 void prefer_huge_pages(void* data, int64_t bytes);
 
+// Whether the processor has dot products of bytes: AVX-VNNI, or those of ARMv8.2.
+bool has_int8_dot();
+
 // Tells the processor that this thread is spinning.
 void pause();
 

@@ -93,6 +93,7 @@ struct Forward : Stack {
   Tensor saved;       // see saved.h; absent in inference
   // If given, the CPU multiplies by these, and does not read weight_ih and weight_hh.
   const PrepackedWeights* prepacked = nullptr;
+  bool residual = false;  // with those: each layer above the first adds its input to its output
 };
 
 // An absent incoming gradient is zero. An absent outgoing one is not computed.
@@ -123,7 +124,7 @@ struct Backend {
   void (*forward)(const Forward& pass);
   void (*backward)(const Backward& pass);
   // One line on the kernels and plans that the passes would use.
-  std::string (*explain)(const Stack& stack, bool training);
+  std::string (*explain)(const Forward& pass, bool training);
 };
 
 }  // namespace fused_gru

@@ -5,12 +5,14 @@
 
 namespace fused_gru {
 
-enum class Dtype { float16, bfloat16, float32, float64, int64, boolean };
+enum class Dtype { float16, bfloat16, float32, float64, int64, boolean, int8 };
 
 constexpr int64_t size_of(Dtype dtype) {
-  constexpr int64_t kSizes[] = {2, 2, 4, 8, 8, 1};
+  constexpr int64_t kSizes[] = {2, 2, 4, 8, 8, 1, 1};
   return kSizes[static_cast<int>(dtype)];
 }
+
+constexpr bool is_floating(Dtype dtype) { return dtype <= Dtype::float64; }
 
 // Numbered as in DLPack.
 enum class DeviceType : int32_t { cpu = 1, cuda = 2 };

@@ -10,8 +10,6 @@ namespace {
 // Expanded tensors can claim any size. These bounds keep sums and products of sizes in 64 bits.
 constexpr int64_t kMaxWidth = int64_t{1} << 24, kMaxValues = int64_t{1} << 50;
 
-bool is_floating(Dtype dtype) { return dtype != Dtype::int64 && dtype != Dtype::boolean; }
-
 std::string text_of(const int64_t* sizes, int rank) {
   std::string joined;
   for (int i = 0; i < rank; ++i) joined += (i ? ", " : "") + std::to_string(sizes[i]);
@@ -99,10 +97,16 @@ std::vector<Weights> cells_of(const std::vector<Argument>& flat, const Call& cal
   }
   const Shape rows = Shape{}.with(stack.gates() * stack.hidden);
   const Argument* next = flat.data();
+  const auto matrix = [&](const Argument& given, const char* name, int64_t columns) {
+    const bool quantized =
+        call.frozen && given.tensor.dtype == Dtype::int8 && stack.compute_dtype() == Dtype::float32;
+    return quantized ? check.exact(given, name, rows.with(columns), Dtype::int8)
+                     : check.floating(given, name, rows.with(columns));
+  };
   for (size_t i = 0; i < cells.size(); ++i) {
     const int64_t inputs = stack.inputs_of(i / stack.directions);
-    cells[i].weight_ih = check.floating(*next++, "weight_ih", rows.with(inputs));
-    cells[i].weight_hh = check.floating(*next++, "weight_hh", rows.with(stack.hidden));
+    cells[i].weight_ih = matrix(*next++, "weight_ih", inputs);
+    cells[i].weight_hh = matrix(*next++, "weight_hh", stack.hidden);
     if (call.bias) {
       cells[i].bias_ih = check.floating(*next++, "bias_ih", rows);
       cells[i].bias_hh = check.floating(*next++, "bias_hh", rows);
@@ -230,6 +234,18 @@ Dimensions validate_stack(const Call& call, DeviceType device_type, Stack& stack
 }
 
 }  // namespace
+
+Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed) {
+  Argument argument{shape.rank, {shape.size[0], shape.size[1], shape.size[2]}, device, {}};
+  argument.tensor.dtype = dtype;
+  int64_t span = 1;
+  for (int i = shape.rank - 1; i >= 0; --i) {
+    const int axis = transposed && i < 2 ? 1 - i : i;
+    argument.tensor.stride[3 - shape.rank + axis] = span;
+    span *= std::max<int64_t>(shape.size[axis], 1);
+  }
+  return argument;
+}
 
 Dimensions validate(const Call& call, DeviceType device_type, Forward& pass) {
   const Dimensions dimensions = validate_stack(call, device_type, pass);

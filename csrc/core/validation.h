@@ -24,6 +24,10 @@ struct Shape {
   }
 };
 
+// Describes a dense tensor that has no memory yet. With `transposed`, its second dimension is the
+// outermost in memory.
+Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed = false);
+
 // Where a call's own tensors have their steps, batch and cells. A backend sees each as time-major,
 // with a size of 1 for a dimension that the call leaves out.
 struct Dimensions {

@@ -1,6 +1,4 @@
 // The CPU backend of one instruction set: runs a stack one layer after another.
-#include <stdexcept>
-
 #include "cpu/scales.h"
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
@@ -107,13 +105,14 @@ void backward_as(const Backward& pass) {
 }
 
 template <class T>
-std::string explain_as(const Stack& stack, bool training) {
+std::string explain_as(const Forward& stack, bool training) {
   const Layers<T> layers(stack, {});
   const Layer<T> first = layers.at(0, stack.input);
   std::string text = std::string(kInstructionSet) + (sizeof(T) == 4 ? " float32" : " float64") +
                      " kernels; forward: ";
-  const auto single = training ? std::nullopt : single_step_plan<T>(stack);
-  text += single ? "a stream's step, " + single->describe() : first.plan(false).describe();
+  const auto single = training || stack.prepacked ? std::nullopt : single_step_plan<T>(stack);
+  text += single ? "a stream's step, " + single->describe()
+                 : first.plan(false, stack.prepacked).describe();
   if (training) text += "; backward: " + first.plan(true).describe();
   return text;
 }
@@ -128,15 +127,8 @@ void backward(const Backward& pass) {
   is_double(pass) ? backward_as<double>(pass) : backward_as<float>(pass);
 }
 
-std::string explain(const Stack& stack, bool training) {
+std::string explain(const Forward& stack, bool training) {
   return (is_double(stack) ? explain_as<double> : explain_as<float>)(stack, training);
-}
-
-PrepackedWeights prepack_stack(const Stack& stack, GemmFormat format) {
-  if (format == GemmFormat::bfloat16 && (is_double(stack) || !has_bfloat16_gemm())) {
-    throw std::invalid_argument("these kernels cannot multiply in bfloat16");
-  }
-  return (is_double(stack) ? prepack<double> : prepack<float>)(stack, format);
 }
 
 }  // namespace
@@ -147,6 +139,7 @@ extern constinit const InstructionSet kKernels{
     kInstructionSet,
     kVectorBytes,
     NativeTile::kRows,
-    prepack_stack};
+    prepack,
+    open_stream};
 
 }  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -26,15 +26,6 @@ struct PartialGradients {
 };
 
 template <class T>
-void add_rows(Matrix<T> to, Matrix<T> from, int64_t rows, int64_t columns) {
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t k = 0; k < columns; k += kLanes<T>) {
-      Simd<T>::store(to[i] + k, Simd<T>::load(to[i] + k) + Simd<T>::load(from[i] + k));
-    }
-  }
-}
-
-template <class T>
 void clear_rows(Matrix<T> matrix, int64_t rows, int64_t columns) {
   read_rows({Tensor{}, rows}, columns, matrix);
 }

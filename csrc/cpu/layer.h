@@ -11,13 +11,14 @@
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
 
-inline Machine this_machine() {
-  return {.threads = host::thread_count(),
+inline Machine this_machine(int threads = host::thread_count()) {
+  return {.threads = threads,
           .vector_bytes = kVectorBytes,
           .tile_rows = NativeTile::kRows,
           .l2_bytes = platform::l2_bytes(),
           .has_bfloat16 = has_bfloat16_gemm(),
-          .fast_bfloat16 = has_fast_bfloat16_gemm()};
+          .fast_bfloat16 = has_fast_bfloat16_gemm(),
+          .has_int8_dot = has_int8_dot()};
 }
 
 // One step's rows of core/saved.h, in the order of Sequences. Absent in inference.
@@ -99,25 +100,27 @@ struct Layer {
   }
 
   Plan plan(bool backward, const PrepackedWeights* prepacked = nullptr) const {
+    return choose_plan(problem(backward, prepacked), this_machine());
+  }
+
+  Problem problem(bool backward, const PrepackedWeights* prepacked) const {
     const Tensor& weight_hh = stack.weights[cell(0)].weight_hh;
-    const Problem problem{
-        .steps = sequences.length(0),
-        .batch = stack.batch,
-        .rows = sequences.rows(),
-        .inputs = inputs(),
-        .hidden = stack.hidden,
-        .directions = stack.directions,
-        .reset_after = stack.reset_after,
-        .norm = stack.norm,
-        .backward = backward,
-        .value_bytes = sizeof(T),
-        .gates = stack.gates(),
-        .usable_in_place = backward ? is_padded<T>(weight_hh, stack.hidden)
-                                    : is_readable<T>(weight_hh, stack.hidden),
-        // Rounding would carry sums across the kink of ReLU, where the gradient jumps.
-        .bfloat16_products = stack.bfloat16_products() && !stack.variant().relu,
-        .prepacked = prepacked ? std::optional(prepacked->format) : std::nullopt};
-    return choose_plan(problem, this_machine());
+    return {.steps = sequences.length(0),
+            .batch = stack.batch,
+            .rows = sequences.rows(),
+            .inputs = inputs(),
+            .hidden = stack.hidden,
+            .directions = stack.directions,
+            .reset_after = stack.reset_after,
+            .norm = stack.norm,
+            .backward = backward,
+            .value_bytes = sizeof(T),
+            .gates = stack.gates(),
+            .usable_in_place = backward ? is_padded<T>(weight_hh, stack.hidden)
+                                        : is_readable<T>(weight_hh, stack.hidden),
+            // Rounding would carry sums across the kink of ReLU, where the gradient jumps.
+            .bfloat16_products = stack.bfloat16_products() && !stack.variant().relu,
+            .prepacked = prepacked ? &prepacked->cells[cell(0)] : nullptr};
   }
 };
 
@@ -160,6 +163,9 @@ FUSED_GRU_INLINE void for_each_unit(const StepRows& rows, const Body& body) {
 // forward.cpp: writes the layer's output and its part of h_n.
 template <class T>
 void forward_layer(const Forward& pass, const Layer<T>& layer, const Tensor& output);
+
+// stream.cpp: see InstructionSet.
+std::unique_ptr<Stream> open_stream(const Forward& pass, int threads);
 
 template <class T>
 struct ScaleGradients;

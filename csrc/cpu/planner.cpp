@@ -25,7 +25,7 @@ constexpr double kFromL2 = 28, kFromL3 = 48, kFromOtherCore = 3;
 // Each part copies the weights. Together the copies may take this, or as much as training saves.
 constexpr int64_t kCopyBytes = int64_t{256} << 20;
 
-// `problem` is a Problem or a Stream.
+// `problem` is a Problem or a SingleStep.
 template <class Sizes>
 int64_t vectors(int64_t values, const Sizes& problem, const Machine& machine) {
   return ceil_div(values * problem.value_bytes, machine.vector_bytes);
@@ -45,12 +45,36 @@ bool suits_bfloat16(const Problem& problem) {
   return problem.bfloat16_products && problem.norm == Norm::none && problem.hidden >= 32;
 }
 
-// Weights that the caller has packed decide the format themselves.
-Plan with_format(const Problem& problem, Plan plan, bool bfloat16) {
-  plan.prepacked |= problem.prepacked.has_value();
-  plan.format = problem.prepacked.value_or(bfloat16 && plan.prepacked ? GemmFormat::bfloat16
-                                                                      : GemmFormat::native);
+std::atomic<bool> int8_dot_forbidden{false};
+
+// Frozen weights decide the format themselves.
+Plan with_format(const Problem& problem, const Machine& machine, Plan plan, bool bfloat16) {
+  plan.prepacked |= problem.prepacked != nullptr;
+  plan.format = problem.prepacked            ? problem.prepacked->weight_hh.format
+                : bfloat16 && plan.prepacked ? GemmFormat::bfloat16
+                                             : GemmFormat::native;
+  plan.int8_dot = machine.has_int8_dot && !int8_dot_forbidden;
   return plan;
+}
+
+// A format's time for arithmetic, and the size of its weights, over those of float32.
+struct Cost {
+  double arithmetic, size;
+};
+
+Cost cost_of(GemmFormat format, bool int8_dot) {
+  switch (format) {
+    case GemmFormat::native:
+      return {1, 1};
+    case GemmFormat::bfloat16:
+      return {0.5, 0.5};
+    case GemmFormat::int8:
+      return {int8_dot ? 0.25 : 0.5, 0.25};
+    case GemmFormat::sparse_int8:
+      return {int8_dot ? 0.2 : 0.3, 0.1};
+    default:
+      return {1, 0.5};
+  }
 }
 
 // Fills in the blocking of a plan that says how to spread the work.
@@ -84,7 +108,7 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t in_floats = distant && problem.steps == 1 ? 64 : 24;
   plan.prepacked = rows > (bfloat16 ? 11 : in_floats) ||
                    (!problem.usable_in_place && (problem.backward || problem.steps > 2));
-  return with_format(problem, plan, bfloat16);
+  return with_format(problem, machine, plan, bfloat16);
 }
 
 double launch_cycles(const Machine& machine, int workers) {
@@ -112,9 +136,12 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
   // Vectors of weights that a worker multiplies each row by.
   const double recurrent = problem.gates * units * problem.hidden,
                projection = problem.gates * units * problem.inputs;
+  const auto product_in = [&](GemmFormat format, double weights, double trips) {
+    const Cost cost = cost_of(format, plan.int8_dot);
+    return product_cycles(machine, rows * cost.arithmetic / cost.size, weights * cost.size, trips);
+  };
   const auto product = [&](double weights, double trips) {
-    return product_cycles(machine, rows,
-                          plan.format == GemmFormat::bfloat16 ? weights / 2 : weights, trips);
+    return product_in(plan.format, weights, trips);
   };
   const double stepping =
       product(recurrent, steps) + rows * units * kGatesPerVector + steps * kStep;
@@ -126,7 +153,8 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
     bulk += product(problem.gates * problem.hidden * ceil_div(inputs, plan.slices), blocks) +
             product(padded_rows * (inputs + all_units), blocks) + rows * all_units * kCopyPerVector;
   } else {
-    bulk += product(projection, blocks);
+    const GemmFormat format = problem.prepacked ? problem.prepacked->weight_ih.format : plan.format;
+    bulk += product_in(format, projection, blocks);
   }
 
   // For each vector of a row that passes between the members of a team.
@@ -140,7 +168,9 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
     time += barriers * barrier_cycles(plan.slices) +
             exchange * (problem.backward ? 6 : 1) * (all_units - units);
   }
-  time += (recurrent + projection) * (plan.prepacked ? kPackPerVector : kReadPerVector);
+  if (!problem.prepacked) {
+    time += (recurrent + projection) * (plan.prepacked ? kPackPerVector : kReadPerVector);
+  }
   if (problem.backward && plan.parts > 1) time += (recurrent + projection) * kSumPerVector;
   if (!plan.split_directions) time *= problem.directions;
   return plan.workers() == 1
@@ -164,7 +194,9 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   const int64_t weight_bytes =
       problem.gates * problem.hidden * (problem.inputs + problem.hidden) * problem.value_bytes;
   const int64_t room =
-      std::max(kCopyBytes, 5 * problem.rows * problem.hidden * problem.value_bytes);
+      problem.prepacked
+          ? INT64_MAX
+          : std::max(kCopyBytes, 5 * problem.rows * problem.hidden * problem.value_bytes);
   const int most_parts =
       keeps_batch_whole(problem)
           ? 1
@@ -180,7 +212,7 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   for (int split = 0; split < problem.directions; ++split) {
     // Every way to use about all threads, then half of them, and so on.
     for (int workers = machine.threads >> split; workers >= 1; workers /= 2) {
-      if (workers > 1) consider(split, workers / 2, 1, true);
+      if (workers > 1 && !problem.streams) consider(split, workers / 2, 1, true);
       for (int slices = std::min(workers, most_slices(problem, machine)); slices >= 1;) {
         consider(split, workers / slices, slices, false);
         slices = workers / (workers / slices + 1);
@@ -190,28 +222,28 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   return best;
 }
 
-Plan plan_for(const Stream& stream, const Machine& machine) {
-  const int64_t all_units = vectors(stream.hidden, stream, machine);
-  const int64_t k = stream.inputs + (2 * stream.layers - 1) * stream.hidden;
+Plan plan_for(const SingleStep& step, const Machine& machine) {
+  const int64_t all_units = vectors(step.hidden, step, machine);
+  const int64_t k = step.inputs + (2 * step.layers - 1) * step.hidden;
   const auto cycles = [&](int slices) {
-    const double weights = stream.gates * ceil_div(all_units, slices) * k;
-    const double time = product_cycles(machine, stream.batch, weights, 1);
+    const double weights = step.gates * ceil_div(all_units, slices) * k;
+    const double time = product_cycles(machine, step.batch, weights, 1);
     if (slices == 1) return time;
-    return time + launch_cycles(machine, slices) + stream.layers * barrier_cycles(slices);
+    return time + launch_cycles(machine, slices) + step.layers * barrier_cycles(slices);
   };
   int best = 1;
   for (int slices = std::min<int64_t>(machine.threads, all_units); slices > 1; slices /= 2) {
     if (cycles(slices) < cycles(best)) best = slices;
   }
-  return {false, 1, best, stream.batch, stream.batch};
+  return {false, 1, best, step.batch, step.batch};
 }
 
-std::optional<Plan> choose_plan(const Stream& stream, const Machine& machine) {
-  Plan plan = plan_for(stream, machine);
+std::optional<Plan> choose_plan(const SingleStep& step, const Machine& machine) {
+  Plan plan = plan_for(step, machine);
   if (!is_forced) return plan;
   const std::lock_guard lock(forced_mutex);
   if (forced.prepacked || forced.pipelined || forced.parts > 1) return {};
-  const int64_t units = vectors(stream.hidden, stream, machine);
+  const int64_t units = vectors(step.hidden, step, machine);
   plan.slices = std::clamp<int64_t>(forced.slices, 1, std::min<int64_t>(units, 256));
   return plan;
 }
@@ -231,8 +263,22 @@ Plan choose_plan(const Problem& problem, const Machine& machine) {
     plan.sequences = std::clamp<int64_t>(plan.sequences, 1, std::max<int64_t>(problem.batch, 1));
     plan.block_rows = std::max(std::min(plan.block_rows, problem.rows), plan.sequences);
   }
-  return with_format(problem, plan, machine.has_bfloat16 && suits_bfloat16(problem));
+  return with_format(problem, machine, plan, machine.has_bfloat16 && suits_bfloat16(problem));
 }
+
+StreamPlan plan_stream(Problem problem, const Machine& machine) {
+  constexpr int64_t kSteps = 64;
+  problem.streams = true;
+  problem.steps = kSteps, problem.rows = kSteps * problem.batch;
+  Plan plan = choose_plan(problem, machine);
+  plan.pipelined = false;
+  const double launch = launch_cycles(machine, plan.workers());
+  const double alone = cycles(problem, machine, blocked(problem, machine, {false, 1, 1}));
+  const double saved = (alone + launch - cycles(problem, machine, plan)) / kSteps;
+  return {plan, is_forced ? 0 : static_cast<int64_t>(launch / std::max(saved, 1.0)) + 1};
+}
+
+void forbid_int8_dot(bool forbidden) { int8_dot_forbidden = forbidden; }
 
 void force_plan(const Plan* plan) {
   const std::lock_guard lock(forced_mutex);
@@ -241,6 +287,8 @@ void force_plan(const Plan* plan) {
 }
 
 std::string Plan::describe() const {
+  constexpr const char* kFormats[] = {"",         " in bfloat16",   " in float16", " in bfloat16",
+                                      " in int8", " in sparse int8"};
   std::string spread;
   const auto add = [&](int64_t count, const char* what) {
     if (count > 1) spread += (spread.empty() ? "" : " x ") + std::to_string(count) + what;
@@ -251,7 +299,8 @@ std::string Plan::describe() const {
   add(pipelined ? 2 : 1, " stages of a pipeline");
   return (spread.empty() ? "1 thread" : spread) + ", blocks of " + std::to_string(block_rows) +
          " rows, weights " + (prepacked ? "prepacked" : "in place") +
-         (format == GemmFormat::bfloat16 ? " in bfloat16" : "");
+         kFormats[static_cast<int>(format)] +
+         (format >= GemmFormat::int8 && int8_dot ? " with dot products" : "");
 }
 
 }  // namespace fused_gru::cpu

@@ -18,13 +18,14 @@ struct Problem {
   bool backward;
   int64_t value_bytes;
   int gates = 3;
-  bool usable_in_place = true;               // whether a product can read W_hh with no conversion
-  bool bfloat16_products = false;            // whether operands may be rounded to bfloat16
-  std::optional<GemmFormat> prepacked = {};  // if the caller has packed the weights already
+  bool usable_in_place = true;     // whether a product can read W_hh with no conversion
+  bool bfloat16_products = false;  // whether operands may be rounded to bfloat16
+  const PrepackedWeights::Cell* prepacked = nullptr;  // if the weights are frozen
+  bool streams = false;  // whether calls may be too short for a pipeline
 };
 
 // One step of a few sequences through all layers.
-struct Stream {
+struct SingleStep {
   int64_t batch, inputs, hidden, layers, gates;
   int64_t value_bytes;
 };
@@ -34,6 +35,7 @@ struct Machine {
   int64_t vector_bytes, tile_rows, l2_bytes;
   bool has_bfloat16 = false;   // whether it can multiply in bfloat16
   bool fast_bfloat16 = false;  // whether that is twice as fast as float32
+  bool has_int8_dot = false;
 };
 
 // Each part of the batch, in one direction or both, goes to a team, and teams never wait for each
@@ -49,6 +51,7 @@ struct Plan {
   bool prepacked = false;  // whether weights are multiplied from panels, or in place
   bool pipelined = false;  // only with one slice
   GemmFormat format = GemmFormat::native;  // any other needs prepacked weights
+  bool int8_dot = false;  // whether int8 products use the instruction for dot products
 
   int team_size() const { return pipelined ? 2 : slices; }
   int64_t buffer_rows() const { return pipelined ? 2 * block_rows : block_rows; }
@@ -57,18 +60,28 @@ struct Plan {
   std::string describe() const;
 };
 
-// Pure functions. A stream has one team, of slices, and its weights in place.
+// Pure functions. A single step has one team, of slices, and its weights in place.
 Plan plan_for(const Problem& problem, const Machine& machine);
-Plan plan_for(const Stream& stream, const Machine& machine);
+Plan plan_for(const SingleStep& step, const Machine& machine);
 
 // The same, unless a plan is forced.
 Plan choose_plan(const Problem& problem, const Machine& machine);
-// Absent if the forced plan is not of a stream's kind.
-std::optional<Plan> choose_plan(const Stream& stream, const Machine& machine);
+// Absent if the forced plan is not of a single step's kind.
+std::optional<Plan> choose_plan(const SingleStep& step, const Machine& machine);
+
+// A stream has one plan for calls of any length, because another would round differently.
+struct StreamPlan {
+  Plan plan;
+  int64_t steps_for_threads;  // of one layer: with fewer, launching costs more than it saves
+};
+StreamPlan plan_stream(Problem problem, const Machine& machine);
 
 // For tests and tuning: makes every later call, on any thread, take the valid plan nearest to this
 // one: with the planner's own blocking if `sequences` is 0, and in bfloat16 wherever it can be.
 // Null gives the choice back to the planner.
 void force_plan(const Plan* plan);
+
+// For the same: makes later plans do without int8 dot products, as on an older processor.
+void forbid_int8_dot(bool forbidden);
 
 }  // namespace fused_gru::cpu

@@ -55,6 +55,12 @@ class Scratch {
     return {take<T>(rows * pitch), pitch};
   }
 
+  void touch() const {
+#ifndef __SANITIZE_ADDRESS__  // the gaps are poisoned
+    std::memset(buffer_.data, 0, used_);
+#endif
+  }
+
   // Hands the memory to an owner that outlives this object.
   host::Buffer release() { return std::move(buffer_); }
 

@@ -23,6 +23,9 @@ class Sequences {
     }
   }
 
+  // For dense sequences, whose next call has this many.
+  void set_steps(int64_t steps) { steps_ = steps; }
+
   int64_t alive(int64_t step) const {
     if (step >= steps_) return 0;
     return first_rows_.empty() ? batch_ : first_rows_[step + 1] - first_rows_[step];

@@ -95,7 +95,7 @@ std::optional<Plan> single_step_plan(const Stack& stack) {
     inputs = stack.hidden;
   }
   return choose_plan(
-      Stream{stack.batch, stack.inputs, stack.hidden, stack.layers, stack.gates(), sizeof(T)},
+      SingleStep{stack.batch, stack.inputs, stack.hidden, stack.layers, stack.gates(), sizeof(T)},
       this_machine());
 }
 

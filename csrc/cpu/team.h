@@ -34,6 +34,7 @@ class Team {
     alignas(64) std::atomic<int64_t> done{0};
   };
 
+  // Without `slices`, it is the only member, and takes them all in turn.
   Team(Progress* slices, int size, int member) : slices_(slices), size_(size), member_(member) {}
 
   // Returns once some member has run work(slice) for each slice, so it ends with a barrier.
@@ -48,6 +49,10 @@ class Team {
   static constexpr int kSpinsBeforeHelping = 64, kSpinsBeforeYielding = 512;
 
   void share(void (*work)(const void*, int), const void* context) {
+    if (!slices_) {
+      for (int slice = 0; slice < size_; ++slice) work(context, slice);
+      return;
+    }
     ++phase_;
     const auto attempt = [&](int slice) {
       Progress& progress = slices_[slice];

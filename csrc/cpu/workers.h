@@ -80,19 +80,29 @@ class Workers {
     }
   }
 
-  // Each member of each team calls body(team, the team's slices, job) for the team's jobs.
+  // Each member of each team calls body(team, the team's slices, job) for the team's jobs. Unless
+  // it `launches`, this thread does the work of them all.
   template <class Body>
-  void run(const Sequences& sequences, int directions, const Body& body) {
-    for (int i = 0; i < plan_.workers(); ++i) new (progress_ + i) Team::Progress;
-    parallel(plan_.workers(), [&](int worker) {
-      const int size = plan_.team_size(), index = worker / size, part = index % plan_.parts;
-      Team team(progress_ + index * size, size, worker % size);
+  void run(const Sequences& sequences, int directions, const Body& body, bool launches = true) {
+    const int size = plan_.team_size();
+    const auto work = [&](int index, Team team) {
+      const int part = index % plan_.parts;
       Job job{index / plan_.parts, part, sequences.part_start(part, plan_.parts),
               sequences.part_start(part + 1, plan_.parts)};
       const int end = plan_.split_directions ? job.direction + 1 : directions;
       for (; job.direction < end; ++job.direction) body(team, &slices_[index * plan_.slices], job);
+    };
+    const int count = launches ? plan_.workers() : 1;
+    for (int i = 0; count > 1 && i < count; ++i) new (progress_ + i) Team::Progress;
+    parallel(count, [&](int worker) {
+      const int first = worker / size, end = launches ? first + 1 : plan_.teams();
+      for (int index = first; index < end; ++index) {
+        work(index, Team(launches ? progress_ + index * size : nullptr, size, worker % size));
+      }
     });
   }
+
+  std::vector<Slice>& slices() { return slices_; }
 
  private:
   const Plan plan_;

@@ -277,7 +277,7 @@ void backward(const Backward& pass) {
   is_double(pass) ? backward_as<double>(pass) : backward_as<float>(pass);
 }
 
-std::string explain(const Stack& stack, bool training) {
+std::string explain(const Forward& stack, bool training) {
   const Limits limits = queue_for(stack).limits;
   const auto describe = [&](bool backward) {
     const Problem problem = problem_of(stack, limits, backward);

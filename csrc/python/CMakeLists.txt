@@ -2,7 +2,7 @@
 add_library(python_host OBJECT bindings.cpp dlpack.cpp tensors.cpp ../torch/abi.cpp)
 target_link_libraries(python_host PUBLIC core pybind11::headers Python::Module ${CMAKE_DL_LIBS})
 
-add_library(python_cpu_bindings OBJECT cpu_bindings.cpp)
+add_library(python_cpu_bindings OBJECT cpu_bindings.cpp frozen_bindings.cpp stream.cpp)
 target_link_libraries(python_cpu_bindings PRIVATE python_host)
 
 # An extension module from some sources and the host.

@@ -26,6 +26,7 @@ struct ForwardDescriptor {
   bool has_h_n;  // a cell's output is its next state
   Dtype dtype;   // of the results: that of hx, or else of the input
   py::object call;
+  std::shared_ptr<const PrepackedWeights> weights;
 };
 
 struct BackwardDescriptor {
@@ -62,18 +63,6 @@ Descriptor& descriptor_in(py::handle capsule, const Backend& backend) {
     if (descriptor.pass.device.type == backend.device_type) return descriptor;
   }
   throw py::type_error("expected a descriptor that these kernels have read");
-}
-
-py::object read_forward(const Backend& backend, py::object record) {
-  return descriptor_or_refusal<ForwardDescriptor>([&](ForwardDescriptor& own, Problems& problems) {
-    Call call;
-    readers->call.read(record, call, problems);
-    if (!problems.first.empty()) return;
-    own.dimensions = validate(call, backend.device_type, own.pass);
-    own.has_h_n = !call.cell;
-    own.dtype = (call.hx ? call.hx : call.input).tensor.dtype;
-    own.call = std::move(record);
-  });
 }
 
 py::object read_backward(const Backend& backend, py::object record, py::object saved_tensor,
@@ -172,12 +161,36 @@ int64_t saved_size(int32_t hidden, int16_t layers, bool bidirectional, py::handl
 
 }  // namespace
 
+Call read_call(py::handle record) {
+  Call call;
+  Problems problems;
+  readers->call.read(record, call, problems);
+  if (!problems.first.empty()) throw Refusal(problems.first);
+  return call;
+}
+
+py::object read_forward(const Backend& backend, py::object record,
+                        std::shared_ptr<const PrepackedWeights> weights) {
+  return descriptor_or_refusal<ForwardDescriptor>([&](ForwardDescriptor& own, Problems& problems) {
+    Call call;
+    readers->call.read(record, call, problems);
+    if (!problems.first.empty()) return;
+    if (weights) call.frozen = call.mixed_dtypes = true;
+    own.dimensions = validate(call, backend.device_type, own.pass);
+    if (weights) attach(*weights, backend, call.residual, own.pass);
+    own.weights = std::move(weights);
+    own.has_h_n = !call.cell;
+    own.dtype = (call.hx ? call.hx : call.input).tensor.dtype;
+    own.call = std::move(record);
+  });
+}
+
 void bind_backend(py::module_& module, const Backend& backend) {
   if (!readers) {
     load_torch();
     readers = new Readers;
   }
-  module.def("read", [&](py::object call) { return read_forward(backend, std::move(call)); });
+  module.def("read", [&](py::object call) { return read_forward(backend, std::move(call), {}); });
   module.def("forward", [&](py::handle descriptor, bool save, py::object results) {
     return forward(backend, descriptor, save, std::move(results));
   });

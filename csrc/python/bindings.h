@@ -13,4 +13,13 @@ void bind_backend(pybind11::module_& module, const Backend& backend);
 void bind_instruction_set(pybind11::module_& module, const InstructionSet& set);
 void bind_cuda(pybind11::module_& module);
 
+// Part of an instruction set's: frozen_bindings.cpp.
+void bind_frozen(pybind11::module_& module, const InstructionSet& kernels);
+
+// From a Call of fused_gru/_call.py. The first throws Refusal. The second gives a descriptor, or a
+// string with the reason for refusing; `weights` are null unless the call is frozen.
+Call read_call(pybind11::handle record);
+pybind11::object read_forward(const Backend& backend, pybind11::object record,
+                              std::shared_ptr<const PrepackedWeights> weights);
+
 }  // namespace fused_gru::python

@@ -8,6 +8,7 @@ using namespace fused_gru::cpu;
 
 void fused_gru::python::bind_instruction_set(py::module_& module, const InstructionSet& set) {
   bind_backend(module, set);
+  bind_frozen(module, set);
   module.attr("instruction_set") = set.name;
 
   module.def(
@@ -26,6 +27,7 @@ void fused_gru::python::bind_instruction_set(py::module_& module, const Instruct
       "split_directions"_a, "parts"_a, "slices"_a, "sequences"_a, "block_rows"_a, "prepacked"_a,
       "pipelined"_a = false);
   module.def("release_plan", [] { force_plan(nullptr); });
+  module.def("forbid_int8_dot", forbid_int8_dot);
 
   module.def(
       "plan",

@@ -1,6 +1,5 @@
 #include "python/dlpack.h"
 
-#include <new>
 #include <stdexcept>
 
 #include "core/host.h"
@@ -68,11 +67,7 @@ void python::dlpack::load(py::handle tensor_class) {
 host::Buffer host::allocate(int64_t bytes, Device device) {
   // Going through torch takes as long as a whole step of a small GRU.
   constexpr int64_t kSmall = 64 << 10;
-  if (device.type == DeviceType::cpu && bytes <= kSmall) {
-    void* block = ::operator new(bytes + 63);
-    void* aligned = static_cast<char*>(block) + (-reinterpret_cast<uintptr_t>(block) & 63);
-    return {aligned, {block, [](void* owned) { ::operator delete(owned); }}};
-  }
+  if (device.type == DeviceType::cpu && bytes <= kSmall) return allocate_on_heap(bytes);
   DlTensor prototype{nullptr, device, 1, kByte, &bytes, nullptr, 0};
   DlManagedTensor* managed = nullptr;
   std::string error;

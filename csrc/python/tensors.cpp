@@ -23,7 +23,7 @@ struct ReturnedTensor {
 // Set by load_torch(). The Python objects are never released.
 struct {
   PyTypeObject *tensor_type, *parameter_type;
-  py::handle is_neg, empty_like, empty_strided, device, dtypes[4];  // in the order of Dtype
+  py::handle is_neg, empty_like, empty_strided, device, dtypes[7];  // in the order of Dtype
   // From torch 2.14 on, its C ABI converts between Python objects and handles.
   int32_t (*to_handle)(PyObject* tensor, TensorHandle* result);
   int32_t (*to_object)(TensorHandle tensor, void* type, PyObject** result);
@@ -108,7 +108,7 @@ void load_torch() {
   torch.empty_strided = keep(module.attr("empty_strided"));
   torch.device = keep(module.attr("device"));
   py::handle* next = torch.dtypes;
-  for (const char* name : {"float16", "bfloat16", "float32", "float64"}) {
+  for (const char* name : {"float16", "bfloat16", "float32", "float64", "int64", "bool", "int8"}) {
     *next++ = keep(module.attr(name));
   }
 }
@@ -132,18 +132,6 @@ py::object detached(py::handle tensor) {
     if (py::object alias = object_of(with_handle(tensor, copy))) return alias;
   }
   return tensor.attr("detach")();
-}
-
-Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed) {
-  Argument argument{shape.rank, {shape.size[0], shape.size[1], shape.size[2]}, device, {}};
-  argument.tensor.dtype = dtype;
-  int64_t span = 1;
-  for (int i = shape.rank - 1; i >= 0; --i) {
-    const int axis = transposed && i < 2 ? 1 - i : i;
-    argument.tensor.stride[3 - shape.rank + axis] = span;
-    span *= std::max<int64_t>(shape.size[axis], 1);
-  }
-  return argument;
 }
 
 py::object new_tensor(Argument& argument) {

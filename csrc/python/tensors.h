@@ -17,11 +17,7 @@ const char* read_tensor(pybind11::handle object, const char* name, Argument& arg
 // tensor.detach(), which shares the tensor's memory and its count of edits in place.
 pybind11::object detached(pybind11::handle tensor);
 
-// Describes a dense tensor that has no memory yet. With `transposed`, its second dimension is the
-// outermost in memory.
-Argument dense(const Shape& shape, Dtype dtype, Device device, bool transposed = false);
-
-// Allocates that tensor, and fills in its data.
+// Allocates the tensor that dense() describes, and fills in its data.
 pybind11::object new_tensor(Argument& argument);
 
 // torch.empty_like(tensor).

@@ -33,7 +33,7 @@ struct {
   Status (*end_record)(void*);
   // torch's numbers for these.
   int32_t strided, cpu, cuda;
-  int32_t dtypes[6];  // in the order of Dtype
+  int32_t dtypes[7];  // in the order of Dtype
 } torch;
 
 template <class Function>
@@ -95,7 +95,7 @@ void torch_abi::load(const char* library_path) {
   torch.cpu = constant("device_type_cpu");
   torch.cuda = constant("device_type_cuda");
   int32_t* next = torch.dtypes;
-  for (const char* name : {"float16", "bfloat16", "float32", "float64", "int64", "bool"}) {
+  for (const char* name : {"float16", "bfloat16", "float32", "float64", "int64", "bool", "int8"}) {
     *next++ = constant(std::string("dtype_") + name);
   }
 }

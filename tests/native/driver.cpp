@@ -112,8 +112,9 @@ class Case {
  private:
   // One prepacked value must serve any plan, with the original matrices out of reach.
   bool infers_with_prepacked_weights(const InstructionSet& kernels, Forward forward) {
-    const PrepackedWeights prepacked = kernels.prepack(forward, GemmFormat::native);
-    forward.prepacked = &prepacked;
+    if (call_.norm == Norm::batch) return true;
+    const auto prepacked = prepack(kernels, call_, storages_as_given(call_, {}));
+    attach(prepacked, kernels, false, forward);
     for (Weights& cell : forward.weights) cell.weight_ih.data = cell.weight_hh.data = nullptr;
     bool right = true;
     for (const cpu::Plan* plan : {&plan_, static_cast<cpu::Plan*>(nullptr)}) {

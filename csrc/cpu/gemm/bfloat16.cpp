@@ -1,7 +1,7 @@
 // Products in bfloat16. An operand is two bfloat16 values that are neighbours along K. One
 // instruction multiplies two such pairs, and adds both products to a float32 sum.
 #include "cpu/gemm/in_place.h"
-#include "cpu/gemm/tile.h"
+#include "cpu/gemm/native.h"
 #include "cpu/simd/conversions.h"
 
 namespace fused_gru::cpu::FUSED_GRU_ISA {
@@ -13,19 +13,14 @@ using S = Simd<float>;
 using Register = S::Register;
 constexpr int kSize = kLanes<float>;
 
-struct Bfloat16Format {
-  using Value = float;
-  using Operands = Register;
-  using Sums = Register;
-  static constexpr int kRows = 8, kAccumulators = 24;
+struct Bfloat16Format : Native<float> {
   static constexpr int kSumsInFlight = 12;  // two units, with a latency of six cycles
 
   // Read as an integer, because as a float a pair may be a denormal, which would be flushed.
-  static FUSED_GRU_INLINE Operands broadcast(const float* a) {
+  static FUSED_GRU_INLINE Register broadcast(const float* a) {
     return (Register)(S::Bits{} + read_bytes<uint32_t>(a));
   }
-  static FUSED_GRU_INLINE Operands load(const float* b) { return S::load(b); }
-  static FUSED_GRU_INLINE Sums multiply_add(Operands a, Operands b, Sums sums) {
+  static FUSED_GRU_INLINE Sums multiply_add(Register a, Register b, Sums sums) {
 #if defined(FUSED_GRU_AVX512)
     return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
 #else
@@ -33,7 +28,6 @@ struct Bfloat16Format {
     return sums + (Register)((S::Bits)a << 16) * (Register)((S::Bits)b << 16);
 #endif
   }
-  static FUSED_GRU_INLINE Register values(Sums sums) { return sums; }
 };
 
 // The values of `first` and then those of `second`, in bfloat16.
@@ -79,7 +73,7 @@ bool holds_operands(const Tensor& tensor, int64_t columns) {
          columns % 2 == 0 && reinterpret_cast<uintptr_t>(tensor.data) % sizeof(float) == 0;
 }
 
-void pack_panel(const Rows& weights, int64_t k, Matrix<float> stage, float* panel) {
+void pack_panel(const Rows& weights, const Tensor&, int64_t k, Matrix<float> stage, float* panel) {
   Matrix<float> operands = stage;
   if (holds_operands(weights.tensor, k)) {
     operands = {static_cast<float*>(weights.tensor.data), weights.tensor.stride[1] / 2};

@@ -18,7 +18,8 @@ struct Prepacked {
   Matrix<T> panels = {};
 
   void allocate(Scratch& scratch) {
-    panels = scratch.matrix<T>(gates * units.vectors(), gemm->operands(k) * kLanes<T>);
+    panels = scratch.matrix<T>(gates * units.vectors(),
+                               (gemm->operands(k) + gemm->trailer) * gemm->width);
   }
 
   // The panels from this gate and unit on.
@@ -27,39 +28,20 @@ struct Prepacked {
   }
 
   // `stage` is (lanes, k).
-  void pack(const Tensor& weights, Matrix<T> stage) const {
+  void pack(const Tensor& weights, Matrix<T> stage, const Tensor& scales = {}) const {
     const int64_t end = units.first + units.count;
     for (int gate = 0; gate < gates; ++gate) {
       for (int64_t unit = units.first; unit < end; unit += kLanes<T>) {
         const Rows rows{weights.from(0, gate * hidden + unit, 0),
                         std::min<int64_t>(kLanes<T>, end - unit)};
-        gemm->pack_panel(rows, k, stage, from(gate, unit).data);
+        gemm->pack_panel(rows, scales.from(0, 0, gate * hidden + unit), k, stage,
+                         from(gate, unit).data);
       }
     }
   }
 };
 
-// All matrices of a stack, in memory of their own.
-template <class T>
-PrepackedWeights prepack(const Stack& stack, GemmFormat format) {
-  const int64_t hidden = stack.hidden;
-  PrepackedWeights result{format, std::vector<PrepackedWeights::Cell>(stack.weights.size()), {}};
-  Scratch scratch;
-  scratch.allocate([&] {
-    const Matrix<T> stage = scratch.matrix<T>(kLanes<T>, stack.inputs + stack.inputs_of(1));
-    const auto packed = [&](const Tensor& weights, int64_t k) {
-      Prepacked<T> matrix{&gemm_for<T>(format), stack.gates(), hidden, k, {0, hidden}};
-      matrix.allocate(scratch);
-      if (matrix.panels) matrix.pack(weights, stage);
-      return PrepackedWeights::Matrix{matrix.panels.data, matrix.panels.pitch};
-    };
-    for (size_t i = 0; i < stack.weights.size(); ++i) {
-      result.cells[i] = {packed(stack.weights[i].weight_ih, stack.inputs_of(i / stack.directions)),
-                         packed(stack.weights[i].weight_hh, hidden)};
-    }
-  });
-  result.memory = scratch.release();
-  return result;
-}
+// See InstructionSet.
+PrepackedWeights prepack(const Stack& stack, const std::vector<Storage>& storages);
 
 }  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -50,14 +50,16 @@ MatrixB<T> by_rows(Matrix<T> matrix) {
 // A panel holds one vector's width of B's columns at every k, contiguously, so a tile of any shape
 // can read it. Each row of `panels` is one.
 template <class T>
-MatrixB<T> by_panels(Matrix<T> panels) {
-  return {panels.data, kLanes<T>, panels.pitch};
+MatrixB<T> by_panels(Matrix<T> panels, int width = kLanes<T>) {
+  return {panels.data, width, panels.pitch};
 }
 
 // What a time loop knows that makes its products faster.
 struct Hints {
   // Walk B from its far end, which the step before left in the cache.
   bool backwards = false;
+  // Add along K in order, so that a row's result does not depend on how many rows there are.
+  bool in_order = false;
   // Memory that the loop touches next. Each tile prefetches a share, which is free beside its
   // arithmetic: `rates` says how many bytes, for 16 bytes of the tile's result.
   Prefetch memory[2] = {};
@@ -79,35 +81,53 @@ struct Product {
 template <class T>
 struct Gemm {
   // How many consecutive values along K make one operand.
-  int group;
+  int group = 1;
+  int width = kLanes<T>;  // the room that a vector of B's operands takes
+  int trailer = 0;        // the room, in operands, that follows those of a row of A or a panel of B
   void (*multiply)(const Product<T>& product);
   // Fills a panel with the transpose of up to a vector's count of rows of weights, `k` values long.
-  // `stage` has room for those rows.
-  void (*pack_panel)(const Rows& weights, int64_t k, Matrix<T> stage, T* panel);
-  // These turn values into operands, with K along the rows or down the columns. They read rows that
-  // are padded to whole vectors, fill up a last operand with zeros, and may work in place. Null if
-  // a value is an operand as it is.
-  void (*convert_along)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to);
-  void (*convert_down)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to);
+  // `stage` has room for those rows. `scales` are theirs, if they are int8.
+  void (*pack_panel)(const Rows& weights, const Tensor& scales, int64_t k, Matrix<T> stage,
+                     T* panel);
+  // These turn values into operands, with K along the rows or down the columns. Going down,
+  // they read rows that are padded to whole vectors, and may work in place. Null if a value is an
+  // operand as it is, or if the format is not for backward.
+  void (*convert_along)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to) = nullptr;
+  void (*convert_down)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to) = nullptr;
 
   bool converts() const { return convert_along != nullptr; }
   int64_t operands(int64_t values) const { return group == 1 ? values : ceil_div(values, group); }
 };
 
-extern const Gemm<float> kFloat32Gemm, kBfloat16Gemm;
+extern const Gemm<float> kFloat32Gemm, kBfloat16Gemm, kFloat16WeightsGemm, kBfloat16WeightsGemm;
+extern const Gemm<float> kInt8Gemms[2];  // without and with an instruction for dot products
 extern const Gemm<double> kFloat64Gemm;
-
-template <class T>
-const Gemm<T>& gemm_for([[maybe_unused]] GemmFormat format) {
-  if constexpr (std::is_same_v<T, double>) {
-    return kFloat64Gemm;
-  } else {
-    return format == GemmFormat::bfloat16 ? kBfloat16Gemm : kFloat32Gemm;
-  }
-}
 
 // Whether this processor can run kBfloat16Gemm, and whether that is faster than float32.
 bool has_bfloat16_gemm();
 bool has_fast_bfloat16_gemm();
+// Whether it has that instruction for this instruction set.
+bool has_int8_dot();
+
+template <class T>
+const Gemm<T>& gemm_for([[maybe_unused]] GemmFormat format,
+                        [[maybe_unused]] bool int8_dot = false) {
+  if constexpr (std::is_same_v<T, double>) {
+    return kFloat64Gemm;
+  } else {
+    switch (format) {
+      case GemmFormat::bfloat16:
+        return kBfloat16Gemm;
+      case GemmFormat::float16_weights:
+        return kFloat16WeightsGemm;
+      case GemmFormat::bfloat16_weights:
+        return kBfloat16WeightsGemm;
+      case GemmFormat::int8:
+        return kInt8Gemms[int8_dot];
+      default:
+        return kFloat32Gemm;
+    }
+  }
+}
 
 }  // namespace fused_gru::cpu::FUSED_GRU_ISA

@@ -1,11 +1,12 @@
 // The inner loop: a matrix product on register tiles, for any number format. A format provides
 //
-//   Value, Operands, Sums          the type of results, and registers of operands and of sums
+//   Value, Sums                    the type of results, and a register of sums or of operands
 //   kRows, kAccumulators           the height of a full tile, and the most registers of sums
 //   kSumsInFlight                  the independent sums that hide the latency of multiply_add
+//   kMaxK                          the most operands that one pass over a tile should take
 //   broadcast(a), load(b)          one operand of A in every lane; a vector of operands of B
 //   multiply_add(a, b, sums)
-//   values(sums)                   a register of results
+//   values(sums, a, b)             a register of results; a and b point past the last operands
 #pragma once
 
 #include <algorithm>
@@ -22,13 +23,12 @@ class Tiles {
   // Cuts a large product into blocks that suit the caches.
   static void multiply(const Product<T>& product) {
     if (product.rows == 0 || product.vectors == 0) return;
-    // A band of A's rows should stay in L2 beside the columns of B that a tile reads. Cutting K
-    // further, to keep those in L1, is slower: the prefetcher does better on long panels.
-    constexpr int64_t kBandValues = (256 << 10) / sizeof(T), kMaxK = 1024;
+    // A band of A's rows should stay in L2 beside the columns of B that a tile reads.
+    constexpr int64_t kBandValues = (256 << 10) / sizeof(T);
     // The prefetcher follows only so many long rows at once. That limits K where B is not in
     // panels, and the height of a band where K is short and the result wide.
     constexpr int64_t kOpenRows = 48, kLongRow = 512 / sizeof(T);
-    const int64_t max_k = product.b.k_stride >= kLongRow ? kOpenRows : kMaxK;
+    const int64_t max_k = product.b.k_stride >= kLongRow ? kOpenRows : Format::kMaxK;
     if (product.k <= max_k && product.rows <= kOpenRows) return multiply_block(product);
 
     const int64_t k_step = even_pieces(std::max<int64_t>(product.k, 1), max_k);
@@ -56,7 +56,6 @@ class Tiles {
   template <int kRows, int kVectors>
   static void tile(const Product<T>& product, int64_t row, int64_t vector, int64_t count) {
     using S = Simd<T>;
-    using Operands = typename Format::Operands;
     using Sums = typename Format::Sums;
     // A small tile keeps several sets of sums, which take turns along K.
     constexpr int kSize = kRows * kVectors;
@@ -65,6 +64,8 @@ class Tiles {
     const MatrixA<T> all_a = product.a;
     const MatrixB<T> all_b = product.b.from(0, vector);
     const int64_t k_size = product.k;
+    const int64_t rounds =
+        kSets > 1 && product.hints && product.hints->in_order ? 0 : k_size / kSets;
 
     for (; count > 0; --count, row += kRows) {
       Sums sums[kSets][kRows][kVectors];
@@ -95,10 +96,10 @@ class Tiles {
         // Hold the shorter side in registers and stream the other past it.
         constexpr bool kTall = kRows >= kVectors;
         constexpr int kHeld = kTall ? kVectors : kRows;
-        Operands held[kHeld];
+        Sums held[kHeld];
         unrolled<kHeld>([&](int h) FUSED_GRU_LAMBDA { held[h] = kTall ? of_b(h) : of_a(h); });
         unrolled<kSize / kHeld>([&](int s) FUSED_GRU_LAMBDA {
-          const Operands streamed = kTall ? of_a(s) : of_b(s);
+          const Sums streamed = kTall ? of_a(s) : of_b(s);
           unrolled<kHeld>([&](int h) FUSED_GRU_LAMBDA {
             Sums& sum = kTall ? sums[set][s][h] : sums[set][h][s];
             sum = kTall ? Format::multiply_add(streamed, held[h], sum)
@@ -108,8 +109,8 @@ class Tiles {
         a += all_a.k_stride;
         b += all_b.k_stride;
       };
-      for (int64_t k = k_size / kSets; k > 0; --k) unrolled<kSets>(accumulate);
-      for (int64_t k = k_size % kSets; k > 0; --k) accumulate(0);
+      for (int64_t k = rounds; k > 0; --k) unrolled<kSets>(accumulate);
+      for (int64_t k = k_size - rounds * kSets; k > 0; --k) accumulate(0);
 
       const Matrix<T> start = product.start.from(row, vector * kLanes<T>);
       const auto finish = [&](auto add_start) FUSED_GRU_LAMBDA {
@@ -117,7 +118,7 @@ class Tiles {
           const int i = n / kVectors, j = n % kVectors;
           Sums sum = sums[0][i][j];
           unrolled<kSets - 1>([&](int set) FUSED_GRU_LAMBDA { sum += sums[set + 1][i][j]; });
-          auto values = Format::values(sum);
+          auto values = Format::values(sum, a + i * all_a.row_stride, b + j * all_b.vector_stride);
           if constexpr (add_start) values += S::load(start[i] + j * kLanes<T>);
           S::store(result[i] + j * kLanes<T>, values);
         });

@@ -28,12 +28,16 @@ class ForwardWeights {
                  const Plan& plan, int64_t most_rows)
       : matrix_{&gemm_for<T>(plan.format), pass.gates(), pass.hidden, k, units},
         units_(units),
-        stage_(scratch.matrix<T>(kLanes<T>, k)) {
+        int8_dot_(plan.int8_dot) {
+    // There is room for the operands of any format that prepacked weights may have.
+    if (pass.prepacked || matrix_.gemm->converts()) {
+      operands_ = scratch.matrix<T>(most_rows, ceil_div(k, 2) + 2);
+    }
+    if (pass.prepacked) return;
+    stage_ = scratch.matrix<T>(kLanes<T>, k);
     // A live layer's weights can change without a trace, so each call packs the units anew.
-    if (plan.prepacked && !pass.prepacked) matrix_.allocate(scratch);
+    if (plan.prepacked) matrix_.allocate(scratch);
     if (!plan.prepacked) a_panels_ = scratch.matrix<T>(vectors_across(most_rows), k * kLanes<T>);
-    if (matrix_.gemm->converts())
-      operands_ = scratch.matrix<T>(most_rows, matrix_.gemm->operands(k));
   }
 
   void load(const Tensor& weights) {
@@ -42,6 +46,7 @@ class ForwardWeights {
   }
 
   void load(const PrepackedWeights::Matrix& ready) {
+    matrix_.gemm = &gemm_for<T>(ready.format, int8_dot_);
     matrix_.units = {0, matrix_.hidden};
     matrix_.panels = {static_cast<T*>(ready.panels), ready.pitch};
   }
@@ -51,7 +56,7 @@ class ForwardWeights {
              Hints* hints = nullptr) const {
     if (!matrix_.panels) return apply_in_place(a, rows, first, last, start, result);
     const Gemm<T>& gemm = *matrix_.gemm;
-    if (operands_) gemm.convert_along(a, rows, matrix_.k, operands_);
+    if (gemm.converts()) gemm.convert_along(a, rows, matrix_.k, operands_);
     // The slice's panels of one gate adjoin those of the next unless other units lie between.
     const int together = units_.count == matrix_.units.count ? last - first : 1;
     const bool backwards = hints && hints->backwards;
@@ -60,8 +65,8 @@ class ForwardWeights {
       gemm.multiply({.rows = rows,
                      .k = gemm.operands(matrix_.k),
                      .vectors = together * units_.vectors(),
-                     .a = as_is(operands_ ? operands_ : a),
-                     .b = by_panels(matrix_.from(gate, units_.first)),
+                     .a = as_is(gemm.converts() ? operands_ : a),
+                     .b = by_panels(matrix_.from(gate, units_.first), gemm.width),
                      .start = start.from(0, gate * units_.padded()),
                      .result = result.from(0, gate * units_.padded()),
                      .hints = hints});
@@ -105,6 +110,7 @@ class ForwardWeights {
 
   Prepacked<T> matrix_;
   Columns<T> units_;
+  bool int8_dot_;
   Tensor weights_;
   Matrix<T> stage_;     // rows of weights that had to be converted
   Matrix<T> operands_;  // A, if the format converts it

@@ -102,4 +102,13 @@ FUSED_GRU_INLINE void elementwise(int64_t rows, int64_t columns, const Body& bod
   }
 }
 
+template <class T>
+void add_rows(Matrix<T> to, Matrix<T> from, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t k = 0; k < columns; k += kLanes<T>) {
+      Simd<T>::store(to[i] + k, Simd<T>::load(to[i] + k) + Simd<T>::load(from[i] + k));
+    }
+  }
+}
+
 }  // namespace fused_gru::cpu::FUSED_GRU_ISA

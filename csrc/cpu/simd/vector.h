@@ -203,13 +203,20 @@ struct Simd {
     return deal<kDistance, 0>(a, b) + deal<kDistance, 1>(a, b);
   }
 
-  template <int kDistance = 1>
-  static FUSED_GRU_INLINE T sum(Register value) {
+  // Combines all lanes, by an operation on two registers.
+  template <int kDistance = 1, class Combine>
+  static FUSED_GRU_INLINE T reduce(Register value, const Combine& combine) {
     if constexpr (kDistance < kSize) {
-      return sum<2 * kDistance>(fold<kDistance>(value, value));
+      const Register even = deal<kDistance, 0>(value, value),
+                     odd = deal<kDistance, 1>(value, value);
+      return reduce<2 * kDistance>(combine(even, odd), combine);
     } else {
       return value[0];
     }
+  }
+
+  static FUSED_GRU_INLINE T sum(Register value) {
+    return reduce(value, [](Register a, Register b) FUSED_GRU_LAMBDA { return a + b; });
   }
 
  private:

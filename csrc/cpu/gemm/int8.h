@@ -1,0 +1,175 @@
+// The number formats of int8. An operand is four values that are neighbours along K.
+//
+// A weight is scale * w, with a scale for each of B's columns. A value of A is middle + step * q,
+// with the middle and step of its row. Both w and q run from -127 to 127, and so
+//
+//   result = scale * step * sum(w * q) + middle * scale * sum(w)
+//
+// Each instruction set forms sum(w * q) exactly. What else that needs follows the operands, in a
+// trailer of each row of A and each panel of B.
+#pragma once
+
+#include "cpu/gemm/tile.h"
+#include "cpu/simd/conversions.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace fused_gru::cpu::FUSED_GRU_ISA::int8 {
+
+using S = Simd<float>;
+using Register = S::Register;
+using Integers = S::Indices;
+constexpr int kSize = kLanes<float>, kGroup = 4;
+
+enum RowTrailer { kStep, kMiddle };
+enum PanelTrailer { kScale, kScaledSum, kOffsetSum, kTrailer };  // the last is 128 * sum(w)
+
+// A holds q + kOffset.
+template <int kOffsetOfA>
+struct Format : NativeTile {
+  using Value = float;
+  using Sums = Integers;
+  static constexpr int kOffset = kOffsetOfA;
+  static constexpr int64_t kMaxK = INT64_MAX;  // a piece would have no trailer
+
+  static FUSED_GRU_INLINE Integers broadcast(const float* a) {
+    return Integers{} + read_bytes<int32_t>(a);
+  }
+  static FUSED_GRU_INLINE Integers load(const float* b) { return read_bytes<Integers>(b); }
+  static FUSED_GRU_INLINE Register values(Sums sums, const float* row, const float* panel) {
+    if constexpr (kOffset != 0) sums -= load(panel + kOffsetSum * kSize);
+    return S::fma(__builtin_convertvector(sums, Register) * row[kStep],
+                  S::load(panel + kScale * kSize),
+                  S::load(panel + kScaledSum * kSize) * row[kMiddle]);
+  }
+};
+
+// With an instruction that adds four products to a sum. It is assembly, so that no other code is
+// compiled for the extension that has it.
+#if defined(FUSED_GRU_AVX512) || defined(FUSED_GRU_AVX2)
+struct Dot : Format<128> {  // VNNI takes one factor without a sign
+  static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
+#if defined(FUSED_GRU_AVX512)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#endif
+    return sums;
+  }
+};
+#elif defined(__aarch64__) && !defined(FUSED_GRU_EMULATE_WIDE)
+struct Dot : Format<0> {
+  static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+  }
+};
+#endif
+
+// Without one, two products at a time go through 16 bits, where 2 * 127 * 127 fits.
+#if defined(FUSED_GRU_AVX512) || defined(FUSED_GRU_AVX2)
+struct Pairs : Format<0> {
+  static constexpr int kRows = kRegisters / 4, kAccumulators = 2 * kRows;
+  static constexpr int kSumsInFlight = 2;
+
+  // vpmaddubsw takes one factor without a sign. With an offset it would saturate, so the signs of A
+  // move to B.
+  static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
+#if defined(FUSED_GRU_AVX512)
+    const auto x = (__m512i)a, w = (__m512i)b;
+    const __m512i signed_w = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(x), __m512i{}, w);
+    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(x), signed_w);
+    return sums + (Integers)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#else
+    const auto x = (__m256i)a, w = (__m256i)b;
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(w, x));
+    return sums + (Integers)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#endif
+  }
+};
+#elif defined(__aarch64__) && !defined(FUSED_GRU_EMULATE_WIDE)
+struct Pairs : Format<0> {
+  static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
+    const auto x = (int8x16_t)a, w = (int8x16_t)b;
+    const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(w)), high = vmull_high_s8(x, w);
+    return (Sums)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, high));
+  }
+};
+#else
+struct Pairs : Format<0> {
+  static constexpr int kRows = kRegisters / 4, kAccumulators = 2 * kRows;
+  static constexpr int kSumsInFlight = 2;
+  typedef int16_t Shorts __attribute__((vector_size(kVectorBytes)));
+
+  static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
+    const auto odd = [](Integers bytes) FUSED_GRU_LAMBDA { return (Shorts)bytes >> 8; };
+    const auto even = [&](Integers bytes) FUSED_GRU_LAMBDA { return odd(bytes << 8); };
+    const auto pairs = (Integers)(even(a) * even(b) + odd(a) * odd(b));
+    return sums + (pairs << 16 >> 16) + (pairs >> 16);
+  }
+};
+using Dot = Pairs;
+#endif
+
+// The lowest byte of each lane.
+FUSED_GRU_INLINE void store_bytes(void* to, Integers lanes) {
+#if defined(FUSED_GRU_AVX2)
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)lanes, _mm256_set1_epi32(0x0c080400));
+  write_bytes(to, _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(int64_t{4} << 32))[0]);
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kSize)));
+  write_bytes(to, __builtin_convertvector(lanes, Bytes));
+#endif
+}
+
+// Spreads each row's values over the 255 levels. A row with NaN or an infinity gives NaN results.
+template <int kOffset>
+void quantize_rows(Matrix<float> from, int64_t rows, int64_t columns, Matrix<float> to) {
+  const auto larger = [](Register a, Register b) FUSED_GRU_LAMBDA { return a > b ? a : b; };
+  const auto smaller = [](Register a, Register b) FUSED_GRU_LAMBDA { return a < b ? a : b; };
+  const int64_t whole = columns / kSize * kSize;
+  for (int64_t i = 0; i < rows; ++i) {
+    const float* const row = from[i];
+    const Register first = S::broadcast(row[0]);
+    const int rest = columns - whole;
+    const Register last = S::first_lanes(rest) ? S::load(row + whole, rest) : first;
+    Register low = last, high = last;
+    auto not_finite = (S::Bits)(last - last);
+    for (int64_t k = 0; k < whole; k += kSize) {
+      const Register values = S::load(row + k);
+      low = smaller(low, values), high = larger(high, values);
+      not_finite |= (S::Bits)(values - values);
+    }
+    // Halved first, so that nothing overflows.
+    const float half_low = S::reduce(low, smaller) / 2, half_high = S::reduce(high, larger) / 2;
+    const float middle = half_high + half_low, reach = std::max(half_high - half_low, 1e-30f);
+    const float factor = 127 / reach;
+    // Adding this rounds to an integer, and leaves it in the lowest bits.
+    constexpr float kShift = (3 << 22) + kOffset;
+    const auto store = [&](int64_t k, Register values) FUSED_GRU_LAMBDA {
+      store_bytes(to[i] + k / kGroup,
+                  (Integers)(S::clamp((values - middle) * factor, -127, 127) + kShift));
+    };
+    for (int64_t k = 0; k < whole; k += kSize) store(k, S::load(row + k));
+    if (rest > 0) store(whole, last);
+    float* const trailer = to[i] + ceil_div(columns, kGroup);
+    trailer[kStep] = reach * (1.0f / 127);
+    trailer[kMiddle] = middle + S::sum((Register)not_finite);
+  }
+}
+
+// The four weights of a row at operand `index`, with zeros past its end or the last row.
+inline int32_t operand_of(const Rows& weights, int row, int64_t index, int64_t k) {
+  int8_t values[kGroup] = {};
+  const int64_t first = index * kGroup;
+  for (int i = 0; row < weights.count && i < kGroup && first + i < k; ++i) {
+    values[i] = *weights.tensor.at(0, row, first + i);
+  }
+  return read_bytes<int32_t>(values);
+}
+
+void pack_trailer(const Rows& weights, const Tensor& scales, int64_t k, float* trailer);
+
+}  // namespace fused_gru::cpu::FUSED_GRU_ISA::int8
