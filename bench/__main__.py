@@ -11,10 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from . import report
-from .suites import Row, against_peers, rows_of
+from .suites import FLOAT_PEERS, NARROW_PEERS, Row, against_peers, rows_of
 from .timing import Contenders
 
-TIMED = ("training", "inference", "ways", "narrow", "variants", "sweep")
+TIMED = (
+    "training",
+    "inference",
+    "ways",
+    "narrow",
+    "variants",
+    "sweep",
+    "frozen",
+    "frozen-sweep",
+    "c",
+)
 SUITES = (*TIMED, "memory", "micro")
 
 
@@ -24,7 +34,8 @@ def _parse() -> argparse.Namespace:
     add("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: training inference)")
     add("--only", default="", help="only rows whose name or way matches this pattern")
     add("--shape", type=int, nargs=4, metavar=("T", "B", "I", "H"), help="time this shape instead")
-    add("--without", nargs="+", default=[], choices=("onnxruntime", "openvino", "onednn"))
+    add("--without", nargs="+", default=[], choices=(*FLOAT_PEERS, *NARROW_PEERS))
+    add("--peer", nargs="+", default=[], type=Path, help="for the suite c: see bench/c_library.cpp")
     add("--threads", type=int, help="default: torch's")
     add("--rounds", type=int, default=5, help="turns for each contender on each row")
     add("--seconds", type=float, default=0.1, help="of timing in each turn")
@@ -46,8 +57,11 @@ def _rows(suite: str, arguments: argparse.Namespace) -> list[Row]:
     rows = rows_of(suite, arguments.count, arguments.seed)
     if arguments.shape and suite in TIMED[:2]:
         rows = [against_peers(Row("custom", *arguments.shape), suite == "training")]
+    external = [str(path.resolve()) for path in arguments.peer if suite == "c"]
     return [
-        replace(row, contenders=tuple(c for c in row.contenders if c not in arguments.without))
+        replace(
+            row, contenders=(*(c for c in row.contenders if c not in arguments.without), *external)
+        )
         for row in rows
         if re.search(arguments.only, f"{row.name} {row.way}")
     ]

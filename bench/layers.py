@@ -1,5 +1,6 @@
 """The contenders that run in torch, called as a user calls them."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -122,6 +123,21 @@ def _call(row: Row, contender: str) -> tuple[Callable[..., Any], tuple[Any, ...]
     return layer, arguments, sources
 
 
+def _shipped(row: Row, contender: str, threads: int) -> Run:
+    """A frozen layer, which takes a single step as a stream; or torch's dynamic quantization."""
+    layer, (input, hx), _ = _call(row, "torch")
+    assert isinstance(layer, nn.GRU)
+    if contender == "torch-int8":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it is deprecated
+            quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(layer), {nn.GRU})
+        return repeating(quantized[0], input, hx)
+    frozen = fused_gru.freeze(layer, getattr(torch, contender.removeprefix("frozen-")))
+    if row.steps == 1 and not row.bidirectional:
+        return repeating(frozen.stream(row.batch, threads), input[0])
+    return repeating(frozen, input, hx)
+
+
 def prepare(row: Row, contender: str, threads: int) -> Run:
     """Training is forward and backward, with gradients for the input and every weight."""
     torch.set_num_threads(threads)
@@ -132,6 +148,8 @@ def prepare(row: Row, contender: str, threads: int) -> Run:
     # For the whole process, as around a whole model: torch then casts nn.GRU's weights only once.
     torch.set_autocast_enabled("cpu", row.way == "autocast")
     torch.clear_autocast_cache()
+    if contender.startswith("frozen") or contender == "torch-int8":
+        return _shipped(row, contender, threads)
     function, arguments, sources = _call(row, contender)
     if not row.training:
         return repeating(function, *arguments)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .suites import Row
+from .suites import FLOAT_PEERS, NARROW_PEERS, Row
 
 NAMES = {
     "fused": "fused_gru",
@@ -15,6 +15,8 @@ NAMES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "onednn": "oneDNN",
+    "openvino-bfloat16": "OpenVINO bfloat16",
+    "torch-int8": "torch int8",
 }
 CALL_OVERHEAD = 3e-6  # of any call through nn.Module, which a peer called from C++ does not pay
 
@@ -30,6 +32,8 @@ class Result:
         return min(seconds for name, seconds in self.seconds.items() if name != "fused")
 
     def ratios(self) -> dict[str, float]:
+        if self.row.way in ("frozen", "c"):
+            return self._frozen_ratios()
         ours = self.seconds["fused"]
         if "loop" in self.seconds:
             return {
@@ -48,6 +52,27 @@ class Result:
             found["time / target"] = ours / (target + CALL_OVERHEAD)
         return found
 
+    def _frozen_ratios(self) -> dict[str, float]:
+        """Those with a peer that is missing, or that declined the row, are left out."""
+        ours = {
+            name.partition("-")[2]: s
+            for name, s in self.seconds.items()
+            if name.startswith(self.row.way)
+        }
+        external = [name for name in self.seconds if "/" in name]
+        comparisons = {
+            "float32 vs fastest": ("float32", ["torch", *FLOAT_PEERS]),
+            "float16 vs float32": ("float16", [f"{self.row.way}-float32"]),
+            "int8 vs fastest": ("int8", ["torch", *FLOAT_PEERS]),
+            "int8 vs narrow": ("int8", NARROW_PEERS),
+            "vs external": ("float32" if self.row.density == 1 else "int8", external),
+        }
+        return {
+            title: min(times) / ours[dtype]
+            for title, (dtype, peers) in comparisons.items()
+            if (times := [self.seconds[name] for name in peers if name in self.seconds])
+        }
+
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]], left: int) -> str:
     """A table whose first `left` columns are text, and the rest numbers."""
@@ -65,7 +90,9 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[str]], left: int) -
 
 def _microseconds(seconds: float | None) -> str:
     if seconds is None:
-        return "missing"
+        return "-"
+    if seconds < 1e-5:
+        return f"{seconds * 1e6:.2f}"
     return f"{seconds * 1e6:.1f}" if seconds < 1e-4 else f"{seconds * 1e6:,.0f}"
 
 
@@ -74,15 +101,20 @@ def table(results: Sequence[Result]) -> str:
     first = results[0].row
     ratios = [result.ratios() for result in results]
     header = ["Training" if first.training else "Inference", "T, B, I, H"]
-    header += [*(NAMES[name] for name in first.contenders), *ratios[0]]
-    means = {name: statistics.geometric_mean(found[name] for found in ratios) for name in ratios[0]}
+    titles = dict.fromkeys(title for found in ratios for title in found)
+    header += [*(NAMES.get(name, Path(name).stem) for name in first.contenders), *titles]
+    means = {t: statistics.geometric_mean(f[t] for f in ratios if t in f) for t in titles}
 
     def figures(found: dict[str, float]) -> list[str]:
-        return [f"{v:.0%}" if name == "of peak" else f"{v:.2f}" for name, v in found.items()]
+        return [
+            format(found[t], ".0%" if t == "of peak" else ".2f") if t in found else ""
+            for t in titles
+        ]
 
     lines = [
         [
-            result.row.name + ("" if result.row.way == "plain" else f", {result.row.way}"),
+            result.row.name
+            + ("" if result.row.way in ("plain", "frozen", "c") else f", {result.row.way}"),
             result.row.shape,
             *(_microseconds(result.seconds.get(name)) for name in first.contenders),
             *figures(found),

@@ -1,4 +1,4 @@
-"""The peers outside torch. Each function prepares a row and returns what runs it n times."""
+"""The contenders outside torch. Each function prepares a row and returns what runs it n times."""
 
 import ctypes
 import functools
@@ -81,14 +81,14 @@ def onnxruntime(row: Row, threads: int) -> Run:
     return repeating(session.run, None, feeds)
 
 
-def openvino(row: Row, threads: int) -> Run:
+def openvino(row: Row, threads: int, dtype: str = "float32") -> Run:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # no usage reports
     import openvino as ov  # type: ignore[import-untyped]
 
     model, feeds = _onnx_model(row)
     core = ov.Core()
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if dtype == "bfloat16" else "f32",
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
@@ -108,6 +108,32 @@ def _onednn_library() -> ctypes.CDLL:
 def onednn(row: Row, threads: int) -> Run:
     """Takes its thread count from OMP_NUM_THREADS."""
     library = _onednn_library()
-    sizes = row.steps, row.batch, row.inputs, row.hidden, row.layers, 1 + row.bidirectional
-    library.prepare(*sizes, row.training)
+    library.prepare(*_sizes(row), row.training)
     return library.run
+
+
+def _sizes(row: Row) -> tuple[int, ...]:
+    return row.steps, row.batch, row.inputs, row.hidden, row.layers, 1 + row.bidirectional
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    root = native.HERE.parent
+    if not (built := root / "build/csrc/c").is_dir():
+        raise ImportError("the C library is not built; `make build` builds it")
+    paths = f"-I{root}/csrc/include", f"-L{built}", f"-Wl,-rpath,{built}"
+    return native.load(native.HERE / "c_library.cpp", *paths, "-lfused_gru")
+
+
+def c(row: Row, threads: int, dtype: str) -> Run:
+    """Our C library, which runs on one thread."""
+    library, constant = _c_library(), ("float32", "float16", "bfloat16", "int8").index(dtype)
+    if status := library.prepare(*_sizes(row), constant, ctypes.c_double(row.density)):
+        raise RuntimeError(f"the C library returned status {status}")
+    return library.run
+
+
+def external(row: Row, path: str) -> Run | None:
+    """A library with the functions of c_library.cpp. Its `prepare` may decline a row."""
+    library = ctypes.CDLL(path)
+    return None if library.prepare(*_sizes(row), 0, ctypes.c_double(row.density)) else library.run

@@ -16,6 +16,7 @@ class Row:
     bidirectional: bool = False
     training: bool = False
     way: str = "plain"  # how the layer is called: one of WAYS, NARROW or VARIANTS
+    density: float = 1  # of the weights' blocks of 8 rows by 4 columns
     contenders: tuple[str, ...] = field(default=(), compare=False)
 
     @property
@@ -31,7 +32,8 @@ class Row:
     def shape(self) -> str:
         layers = f" x{self.layers}" if self.layers > 1 else ""
         sizes = f"{self.steps}, {self.batch}, {self.inputs}, {self.hidden}"
-        return sizes + layers + (" bi" if self.bidirectional else "")
+        sparse = f", {self.density:.0%} dense" if self.density < 1 else ""
+        return sizes + layers + (" bi" if self.bidirectional else "") + sparse
 
 
 _FORECAST = Row("forecast", 96, 32, 8, 64, 2)
@@ -101,9 +103,26 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+FLOAT_PEERS = ("onnxruntime", "openvino", "onednn")
+NARROW_PEERS = ("openvino-bfloat16", "torch-int8")
+_FROZEN = ("frozen-float32", "frozen-float16", "frozen-int8", "torch", *FLOAT_PEERS, *NARROW_PEERS)
+_DENOISER = Row("denoiser", 1, 1, 384, 384, 3)  # RNNoise's
+
+
+def _frozen(rows: list[Row]) -> list[Row]:
+    return [replace(row, training=False, way="frozen", contenders=_FROZEN) for row in rows]
+
+
+def _from_c() -> list[Row]:
+    rows = [Row("amplifier", steps, 1, 1, hidden) for hidden in (32, 64) for steps in (16, 64, 512)]
+    rows += [*_STREAMS, _ACTORS, _SINGLE, _MEDIUM, _DENOISER, replace(_DENOISER, density=1 / 3)]
+    contenders = "c-float32", "c-float16", "c-int8", "onednn"
+    return [replace(row, way="c", contenders=contenders) for row in rows]
+
+
 def against_peers(row: Row, training: bool) -> Row:
-    runtimes = () if training else ("onnxruntime", "openvino")
-    return replace(row, training=training, contenders=("fused", "torch", *runtimes, "onednn"))
+    runtimes = ("onednn",) if training else FLOAT_PEERS
+    return replace(row, training=training, contenders=("fused", "torch", *runtimes))
 
 
 def _ways() -> list[Row]:
@@ -168,4 +187,8 @@ def rows_of(suite: str, count: int, seed: int) -> list[Row]:
         return [against_peers(row, training) for row in (_TRAINING if training else _INFERENCE)]
     if suite == "sweep":
         return _sweep(count, seed)
-    return {"ways": _ways, "narrow": _narrow, "variants": _variants}[suite]()
+    if suite == "frozen":
+        return _frozen([*_INFERENCE[:3], _DENOISER, *_INFERENCE[3:]])
+    if suite == "frozen-sweep":
+        return _frozen(_sweep(count, seed))
+    return {"c": _from_c, "ways": _ways, "narrow": _narrow, "variants": _variants}[suite]()

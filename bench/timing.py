@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from . import runtimes
-from .suites import Row
+from .suites import FLOAT_PEERS, Row
 
 
 def samples(run: runtimes.Run, seconds: float) -> list[float]:
@@ -36,9 +36,12 @@ def samples(run: runtimes.Run, seconds: float) -> list[float]:
     return found
 
 
-def _prepare(row: Row, contender: str, threads: int) -> runtimes.Run:
-    if contender in ("onnxruntime", "openvino", "onednn"):
-        return getattr(runtimes, contender)(row, threads)
+def _prepare(row: Row, contender: str, threads: int) -> runtimes.Run | None:
+    if "/" in contender:
+        return runtimes.external(row, contender)
+    name, *dtype = contender.split("-")
+    if name in (*FLOAT_PEERS, "c"):
+        return getattr(runtimes, name)(row, threads, *dtype)
     from . import layers  # only here, so that torch's threads stay out of the other processes
 
     return layers.prepare(row, contender, threads)
@@ -50,13 +53,14 @@ def _serve(connection: Connection, contender: str, threads: int) -> None:
     while True:
         try:
             run = _prepare(request, contender, threads)
-            run(1)
+            if run:
+                run(1)
         except ImportError as error:
             connection.send(str(error))
             return
         connection.send(None)
         while not isinstance(request := connection.recv(), Row):
-            connection.send(samples(run, request))
+            connection.send(samples(run, request) if run else [])
 
 
 class Contenders:
@@ -91,7 +95,7 @@ class Contenders:
         for _ in range(rounds):
             for contender, times in found.items():
                 times += self._ask(contender, seconds)
-        return {contender: statistics.median(times) for contender, times in found.items()}
+        return {contender: statistics.median(times) for contender, times in found.items() if times}
 
     def close(self) -> None:
         for process, _ in self.workers.values():

@@ -104,11 +104,12 @@ def _check_device(*tensors: Tensor) -> None:
 
 
 @never_a_graph
-def _forward(scales: list[Tensor], *fields: Any) -> list[Tensor]:
+def _forward(scales: list[Tensor] | None, *fields: Any) -> list[Tensor]:
+    """AOTInductor passes None for an empty list."""
     call = Call(*fields)
     _check_device(*_inputs(call))
     call = _operators.readable(call)
-    descriptor = _kernels.accepted(_kernels.cpu.read_frozen(call, packed(call, scales)))
+    descriptor = _kernels.accepted(_kernels.cpu.read_frozen(call, packed(call, scales or [])))
     return _operators.listed(_kernels.cpu.forward(descriptor, False, None))
 
 
@@ -123,7 +124,7 @@ def _without_gradients(keys: Any, scales: list[Tensor], *fields: Any) -> list[Te
 
 _library = torch.library.Library("fused_gru", "FRAGMENT")
 _library.define(
-    f"frozen_gru(Tensor[] scales, {_operators.CALL}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
+    f"frozen_gru(Tensor[]? scales, {_operators.CALL}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
 )
 frozen_gru = torch.ops.fused_gru.frozen_gru.default
 _library.impl("frozen_gru", _forward, "CompositeExplicitAutograd")

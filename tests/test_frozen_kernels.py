@@ -69,7 +69,8 @@ def test_int8_matches_a_model_of_its_rounding(int8_backend, shape, density):
         rows[:, 2:] += torch.rand_like(rows[:, 2:]) * 0.8 * (rows[:, 2:].abs() < 127) - 0.4
         rows.clamp_(-127, 127)
     input, hx = levels[0] * 0.02 + 0.5, levels[1] * 0.005 - 0.1
-    assert "int8" in fused_gru.explain(frozen, input, hx)
+    line = fused_gru.explain(frozen, input, hx)
+    assert "int8" in line and (density == 0.3 or ("sparse" in line) == (density < 1))
     assert error(frozen(input, hx), int8_step(frozen, input, hx)) < 2e-6
 
 

@@ -43,7 +43,7 @@ int64_t l2_bytes() {
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
+  constexpr uintptr_t kPage = kHugePage;
   if (!data || bytes < static_cast<int64_t>(kPage)) return;
   const auto first = (reinterpret_cast<uintptr_t>(data) + kPage - 1) & -kPage;
   const auto last = (reinterpret_cast<uintptr_t>(data) + bytes) & -kPage;

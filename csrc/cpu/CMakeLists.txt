@@ -1,8 +1,8 @@
 # The kernels for one instruction set, in a namespace of that name, as the target cpu_<name>.
 function(add_instruction_set name)
-  set(sources backend.cpp backward.cpp forward.cpp single_step.cpp stream.cpp gemm/bfloat16.cpp
-              gemm/in_place.cpp gemm/int8.cpp gemm/narrow_weights.cpp gemm/native.cpp
-              gemm/prepacked.cpp simd/rows.cpp)
+  set(sources backend.cpp backward.cpp forward.cpp lone_step.cpp single_step.cpp stream.cpp
+              gemm/bfloat16.cpp gemm/in_place.cpp gemm/int8.cpp gemm/narrow_weights.cpp
+              gemm/native.cpp gemm/prepacked.cpp gemm/sparse_int8.cpp simd/rows.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   add_library(cpu_${name} OBJECT ${sources})
   target_link_libraries(cpu_${name} PRIVATE core)

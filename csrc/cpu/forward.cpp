@@ -27,6 +27,11 @@ void run_sweep(Team& team, ForwardSlice<T>* slices, int direction, const Sweep& 
     });
   };
   const auto recur = [&](Team& crew, const Block& block) {
+    if (block.rows > 0 && plan.slices == 1 && slices[0].takes_blocks(sweep)) {
+      slices[0].step_through(sweep, block);
+      if (block.end == sweep.steps) slices[0].finish(sweep);
+      return;
+    }
     sweep.for_each_step(block, [&](int64_t position, int64_t offset) {
       const int64_t row = block.first_row + offset;
       const auto begin_step = [&](ForwardSlice<T>& slice) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/batch_norm.h"
-#include "cpu/forward_unit.h"
+#include "cpu/lone_step.h"
 #include "cpu/scales.h"
 #include "cpu/workers.h"
 
@@ -27,7 +27,10 @@ class ForwardSlice {
     Shared(Scratch& scratch, const Plan& plan, const ForwardWork<T>& work) {
       const Forward& pass = work.pass;
       masked[0] = scratch.matrix<T>(plan.sequences, pass.hidden);
-      masked[1] = plan.slices > 1 ? scratch.matrix<T>(plan.sequences, pass.hidden) : masked[0];
+      // A lone step writes some units while it still reads the others, as slices do.
+      masked[1] = plan.slices > 1 || plan.sequences == 1
+                      ? scratch.matrix<T>(plan.sequences, pass.hidden)
+                      : masked[0];
       if (!pass.reset_after) reset_state = scratch.matrix<T>(plan.sequences, pass.hidden);
     }
   };
@@ -47,6 +50,10 @@ class ForwardSlice {
         batch_norm_(scratch, pass_, units_) {
     const int64_t gates = gates_ * units_.padded();
     for (T** row : {&bias_ih_, &bias_hh_, &gain_}) *row = scratch.take<T>(gates);
+    const bool plain =
+        variant_.is_plain() && pass_.norm == Norm::none && !pass_.masks && !pass_.resets;
+    if (plain && plan.sequences == 1 && plan.prepacked)
+      lone_steps_ = lone_steps_for<T>(plan.format);
     inputs_ = scratch.matrix<T>(plan.block_rows, layer_.inputs());
     projected_ = scratch.matrix<T>(plan.buffer_rows(), gates);
     recurrent_ = scratch.matrix<T>(plan.sequences, gates);
@@ -63,6 +70,8 @@ class ForwardSlice {
     if (pass_.prepacked) {
       weight_ih_.load(pass_.prepacked->cells[cell].weight_ih);
       weight_hh_.load(pass_.prepacked->cells[cell].weight_hh);
+      if (lone_steps_)
+        lone_steps_ = lone_steps_for<T>(pass_.prepacked->cells[cell].weight_hh.format);
     } else {
       weight_ih_.load(weights.weight_ih);
       weight_hh_.load(weights.weight_hh);
@@ -86,9 +95,13 @@ class ForwardSlice {
   }
 
   void project(const Sweep& sweep, const Block& block) {
-    sweep.for_each_step(block, [&](int64_t position, int64_t row) {
-      read_rows(sweep.rows(layer_.input, position, 0), layer_.inputs(), inputs_.from(row, 0));
-    });
+    if (sweep.is_even_line()) {
+      read_rows(sweep.line(layer_.input, block, 0), layer_.inputs(), inputs_);
+    } else {
+      sweep.for_each_step(block, [&](int64_t position, int64_t row) {
+        read_rows(sweep.rows(layer_.input, position, 0), layer_.inputs(), inputs_.from(row, 0));
+      });
+    }
     Hints hints{.in_order = bool(pass_.prepacked)};
     weight_ih_.apply(inputs_, block.rows, 0, gates_, {bias_ih_, 0},
                      projected_.from(block.first_row, 0), &hints);
@@ -103,9 +116,27 @@ class ForwardSlice {
   // The whole of a step if the reset comes after the product. `row` is the step's first row in the
   // projection.
   void step(const Sweep& sweep, int64_t position, int64_t row) {
+    if (lone_steps_) {
+      const Matrix<T> next = own(shared_.masked[~position & 1]);
+      take_lone_steps(sweep, position, row, 1, next);
+      return write_output(sweep, position);
+    }
     const ForwardRows<T> rows = rows_at(sweep, position, row);
     recur(sweep, position, rows, operand_at(sweep, position), 0, gates_);
     advance(sweep, position, rows, [](auto& unit) FUSED_GRU_LAMBDA { return step::forward(unit); });
+  }
+
+  // Whether `step_through` can take the place of `step` for each step of a block.
+  bool takes_blocks(const Sweep& sweep) const {
+    return lone_steps_ && pass_.reset_after && units_.count == pass_.hidden && !layer_.saved &&
+           !sum_ && sweep.is_even_line();
+  }
+
+  void step_through(const Sweep& sweep, const Block& block) {
+    const Matrix<T> states = projected_.from(block.first_row, 0);
+    take_lone_steps(sweep, block.begin, block.first_row, block.rows, states);
+    copy_rows(state_, shared_.masked[block.end & 1], 1, units_.count);
+    write_rows(states, units_.count, sweep.line(output_, block, output_column()));
   }
 
   // If the reset comes before the product, a step has these two phases.
@@ -200,15 +231,31 @@ class ForwardSlice {
       unit.at.store(operand, unit.masked(next));
       unit.at.store(state, next);
     });
-    write_rows(sum_ ? with_input_added(sweep, position) : state_, units_.count,
-               output_rows(sweep, position));
+    write_output(sweep, position);
     if (variant_.scales_state) publish_scaled(sweep, position + 1);
   }
 
-  Matrix<T> with_input_added(const Sweep& sweep, int64_t position) const {
-    read_rows(sweep.rows(layer_.input, position, output_column()), units_.count, sum_);
-    add_rows(sum_, state_, sweep.alive(position), units_.count);
-    return sum_;
+  // Leaves each step's state in `states`, and the last in state_ too.
+  FUSED_GRU_INLINE void take_lone_steps(const Sweep& sweep, int64_t position, int64_t row,
+                                        int64_t count, Matrix<T> states) const {
+    const Prepacked<T>& weights = weight_hh_.matrix();
+    lone_steps_({.rows = rows_at(sweep, position, row),
+                 .count = count,
+                 .panels = weights.from(0, units_.first),
+                 .gate_panels = weights.units.vectors(),
+                 .k = pass_.hidden,
+                 .operand = operand_at(sweep, position).data,
+                 .states = states,
+                 .backwards = position % 2 == 1});
+    copy_rows(states.from(count - 1, 0), state_, 1, units_.count);
+  }
+
+  FUSED_GRU_INLINE void write_output(const Sweep& sweep, int64_t position) const {
+    if (sum_) {
+      read_rows(sweep.rows(layer_.input, position, output_column()), units_.count, sum_);
+      add_rows(sum_, state_, sweep.alive(position), units_.count);
+    }
+    write_rows(sum_ ? sum_ : state_, units_.count, output_rows(sweep, position));
   }
 
   // With a state scale, a step's operand depends on the step. This also reads the scale for it.
@@ -237,6 +284,7 @@ class ForwardSlice {
   const Columns<T> units_;
   int direction_ = -1;  // whose weights are loaded
   ForwardWeights<T> weight_ih_, weight_hh_;
+  void (*lone_steps_)(const LoneSteps<T>&) = nullptr;
   StepScales<T> scales_;
   BatchNorm<T> batch_norm_;
   T *bias_ih_, *bias_hh_, *gain_;  // (gates)

@@ -14,12 +14,23 @@ namespace fused_gru::cpu::FUSED_GRU_ISA {
 class Scratch {
  public:
   // Calls carve() twice: to measure what it takes, and then on real memory.
+  //
+  // Memory that `lasts` is rounded up to whole huge pages if it is near the size of an L2 cache.
+  // Small pages land on the cache's sets at random, and then some sets overflow long before it is
+  // full.
   template <class Carve>
-  void allocate(Carve&& carve) {
+  void allocate(Carve&& carve, bool lasts = false) {
     carve();
     if (used_ == 0) return;
-    buffer_ = host::allocate(used_, {DeviceType::cpu, 0});
-    platform::prefer_huge_pages(buffer_.data, used_);
+    constexpr int64_t kPage = platform::kHugePage;
+    const bool rounds = lasts && used_ >= kPage / 4;
+    const int64_t bytes = rounds ? ceil_div(used_, kPage) * kPage : used_;
+    buffer_ = host::allocate(bytes + rounds * kPage, {DeviceType::cpu, 0});
+    if (rounds) {
+      buffer_.data =
+          static_cast<char*>(buffer_.data) + -reinterpret_cast<uintptr_t>(buffer_.data) % kPage;
+    }
+    platform::prefer_huge_pages(buffer_.data, bytes);
     used_ = 0;
     carve();
   }

@@ -36,6 +36,7 @@ class Sequences {
     return first_rows_.empty() ? step * batch_ : first_rows_[step];
   }
 
+  bool packed() const { return packed_; }
   int64_t rows() const { return first_row(steps_); }
 
   int64_t length(int64_t sequence) const {
@@ -152,6 +153,15 @@ struct Sweep {
   int64_t first_row(int64_t position) const { return sequences.first_row(step(position)) + first; }
   Rows rows(const Tensor& tensor, int64_t position, int64_t column) const {
     return sequences.at_step(tensor, step(position), first, alive(position), column);
+  }
+
+  // Whether it is one sequence, whose rows lie evenly apart. `line` then gives all of a block's.
+  bool is_even_line() const { return count == 1 && !sequences.packed(); }
+  Rows line(const Tensor& tensor, const Block& block, int64_t column) const {
+    if (block.rows == 0) return {{}, 0};
+    Tensor own = tensor.from(step(block.begin), sequences.place(first), column);
+    own.stride[1] = descending ? -own.stride[0] : own.stride[0];
+    return {own, block.rows};
   }
 
   // All of the sweep's rows in one cell's slab of a state.

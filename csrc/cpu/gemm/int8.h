@@ -3,7 +3,7 @@
 // A weight is scale * w, with a scale for each of B's columns. A value of A is middle + step * q,
 // with the middle and step of its row. Both w and q run from -127 to 127, and so
 //
-//   result = scale * step * sum(w * q) + middle * scale * sum(w)
+//   result = scale * (step * sum(w * q) + middle * sum(w))
 //
 // Each instruction set forms sum(w * q) exactly. What else that needs follows the operands, in a
 // trailer of each row of A and each panel of B.
@@ -24,7 +24,7 @@ using Integers = S::Indices;
 constexpr int kSize = kLanes<float>, kGroup = 4;
 
 enum RowTrailer { kStep, kMiddle };
-enum PanelTrailer { kScale, kScaledSum, kOffsetSum, kTrailer };  // the last is 128 * sum(w)
+enum PanelTrailer { kScale, kSum, kTrailer };  // sum(w) is an integer
 
 // A holds q + kOffset.
 template <int kOffsetOfA>
@@ -39,10 +39,11 @@ struct Format : NativeTile {
   }
   static FUSED_GRU_INLINE Integers load(const float* b) { return read_bytes<Integers>(b); }
   static FUSED_GRU_INLINE Register values(Sums sums, const float* row, const float* panel) {
-    if constexpr (kOffset != 0) sums -= load(panel + kOffsetSum * kSize);
-    return S::fma(__builtin_convertvector(sums, Register) * row[kStep],
-                  S::load(panel + kScale * kSize),
-                  S::load(panel + kScaledSum * kSize) * row[kMiddle]);
+    const Integers of_weights = load(panel + kSum * kSize);
+    return S::load(panel + kScale * kSize) *
+           S::fma(__builtin_convertvector(sums - of_weights * kOffset, Register),
+                  S::broadcast(row[kStep]),
+                  __builtin_convertvector(of_weights, Register) * row[kMiddle]);
   }
 };
 
@@ -113,60 +114,20 @@ struct Pairs : Format<0> {
 using Dot = Pairs;
 #endif
 
-// The lowest byte of each lane.
-FUSED_GRU_INLINE void store_bytes(void* to, Integers lanes) {
-#if defined(FUSED_GRU_AVX2)
-  const __m256i halves = _mm256_shuffle_epi8((__m256i)lanes, _mm256_set1_epi32(0x0c080400));
-  write_bytes(to, _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(int64_t{4} << 32))[0]);
-#else
-  typedef int8_t Bytes __attribute__((vector_size(kSize)));
-  write_bytes(to, __builtin_convertvector(lanes, Bytes));
-#endif
-}
-
 // Spreads each row's values over the 255 levels. A row with NaN or an infinity gives NaN results.
 template <int kOffset>
-void quantize_rows(Matrix<float> from, int64_t rows, int64_t columns, Matrix<float> to) {
-  const auto larger = [](Register a, Register b) FUSED_GRU_LAMBDA { return a > b ? a : b; };
-  const auto smaller = [](Register a, Register b) FUSED_GRU_LAMBDA { return a < b ? a : b; };
-  const int64_t whole = columns / kSize * kSize;
-  for (int64_t i = 0; i < rows; ++i) {
-    const float* const row = from[i];
-    const Register first = S::broadcast(row[0]);
-    const int rest = columns - whole;
-    const Register last = S::first_lanes(rest) ? S::load(row + whole, rest) : first;
-    Register low = last, high = last;
-    auto not_finite = (S::Bits)(last - last);
-    for (int64_t k = 0; k < whole; k += kSize) {
-      const Register values = S::load(row + k);
-      low = smaller(low, values), high = larger(high, values);
-      not_finite |= (S::Bits)(values - values);
-    }
-    // Halved first, so that nothing overflows.
-    const float half_low = S::reduce(low, smaller) / 2, half_high = S::reduce(high, larger) / 2;
-    const float middle = half_high + half_low, reach = std::max(half_high - half_low, 1e-30f);
-    const float factor = 127 / reach;
-    // Adding this rounds to an integer, and leaves it in the lowest bits.
-    constexpr float kShift = (3 << 22) + kOffset;
-    const auto store = [&](int64_t k, Register values) FUSED_GRU_LAMBDA {
-      store_bytes(to[i] + k / kGroup,
-                  (Integers)(S::clamp((values - middle) * factor, -127, 127) + kShift));
-    };
-    for (int64_t k = 0; k < whole; k += kSize) store(k, S::load(row + k));
-    if (rest > 0) store(whole, last);
-    float* const trailer = to[i] + ceil_div(columns, kGroup);
-    trailer[kStep] = reach * (1.0f / 127);
-    trailer[kMiddle] = middle + S::sum((Register)not_finite);
-  }
-}
+void quantize_rows(Matrix<float> from, int64_t rows, int64_t columns, Matrix<float> to);
 
 // The four weights of a row at operand `index`, with zeros past its end or the last row.
 inline int32_t operand_of(const Rows& weights, int row, int64_t index, int64_t k) {
-  int8_t values[kGroup] = {};
   const int64_t first = index * kGroup;
-  for (int i = 0; row < weights.count && i < kGroup && first + i < k; ++i) {
-    values[i] = *weights.tensor.at(0, row, first + i);
+  if (row >= weights.count) return 0;
+  if (weights.tensor.stride[2] == 1 && first + kGroup <= k) {
+    return read_bytes<int32_t>(weights.tensor.at(0, row, first));
   }
+  int8_t values[kGroup] = {};
+  for (int i = 0; i < kGroup && first + i < k; ++i)
+    values[i] = *weights.tensor.at(0, row, first + i);
   return read_bytes<int32_t>(values);
 }
 

@@ -19,22 +19,31 @@ PrepackedWeights prepack_as(const Stack& stack, const std::vector<Storage>& stor
   Matrix<T> stage;
   temporary.allocate(
       [&] { stage = temporary.matrix<T>(kLanes<T>, stack.inputs + stack.inputs_of(1)); });
-  scratch.allocate([&] {
-    const auto packed = [&](const Tensor& weights, const Storage& storage, int64_t k) {
-      const GemmFormat format = format_of(storage.dtype);
-      Prepacked<T> matrix{&gemm_for<T>(format), stack.gates(), hidden, k, {0, hidden}};
-      matrix.allocate(scratch);
-      if (matrix.panels) matrix.pack(weights, stage, storage.scales.tensor);
-      return PrepackedWeights::Matrix{format, matrix.panels.data, matrix.panels.pitch};
-    };
-    // In the order in which a step reads them.
-    for (size_t i = 0; i < stack.weights.size(); ++i) {
-      const Weights& cell = stack.weights[i];
-      const int64_t inputs = stack.inputs_of(i / stack.directions);
-      result.cells[i].weight_ih = packed(cell.weight_ih, storages[2 * i], inputs);
-      result.cells[i].weight_hh = packed(cell.weight_hh, storages[2 * i + 1], hidden);
-    }
-  });
+  scratch.allocate(
+      [&] {
+        const auto packed = [&](const Tensor& weights, const Storage& storage, int64_t k) {
+          const GemmFormat format = format_of(storage.dtype);
+          Prepacked<T> matrix{&gemm_for<T>(format), stack.gates(), hidden, k, {0, hidden}};
+          if constexpr (std::is_same_v<T, float>) {
+            if (format == GemmFormat::int8 && is_sparse(matrix, weights)) {
+              pack_sparse(matrix, weights, storage.scales.tensor, scratch);
+              return PrepackedWeights::Matrix{GemmFormat::sparse_int8, matrix.panels.data,
+                                              matrix.panels.pitch};
+            }
+          }
+          matrix.allocate(scratch);
+          if (matrix.panels) matrix.pack(weights, stage, storage.scales.tensor);
+          return PrepackedWeights::Matrix{format, matrix.panels.data, matrix.panels.pitch};
+        };
+        // In the order in which a step reads them.
+        for (size_t i = 0; i < stack.weights.size(); ++i) {
+          const Weights& cell = stack.weights[i];
+          const int64_t inputs = stack.inputs_of(i / stack.directions);
+          result.cells[i].weight_ih = packed(cell.weight_ih, storages[2 * i], inputs);
+          result.cells[i].weight_hh = packed(cell.weight_hh, storages[2 * i + 1], hidden);
+        }
+      },
+      true);
   result.memory = scratch.release();
   return result;
 }

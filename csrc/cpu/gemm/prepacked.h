@@ -27,19 +27,31 @@ struct Prepacked {
     return panels.from(gate * units.vectors() + (unit - units.first) / kLanes<T>, 0);
   }
 
-  // `stage` is (lanes, k).
-  void pack(const Tensor& weights, Matrix<T> stage, const Tensor& scales = {}) const {
+  // Calls body(rows, first row, panel) for the rows of weights that each panel takes.
+  template <class Body>
+  void for_each_panel(const Tensor& weights, const Body& body) const {
     const int64_t end = units.first + units.count;
     for (int gate = 0; gate < gates; ++gate) {
       for (int64_t unit = units.first; unit < end; unit += kLanes<T>) {
-        const Rows rows{weights.from(0, gate * hidden + unit, 0),
-                        std::min<int64_t>(kLanes<T>, end - unit)};
-        gemm->pack_panel(rows, scales.from(0, 0, gate * hidden + unit), k, stage,
-                         from(gate, unit).data);
+        const int64_t row = gate * hidden + unit, count = std::min<int64_t>(kLanes<T>, end - unit);
+        body(Rows{weights.from(0, row, 0), count}, row, from(gate, unit).data);
       }
     }
   }
+
+  // `stage` is (lanes, k).
+  void pack(const Tensor& weights, Matrix<T> stage, const Tensor& scales = {}) const {
+    for_each_panel(weights, [&](const Rows& rows, int64_t first_row, T* panel) {
+      gemm->pack_panel(rows, scales.from(0, 0, first_row), k, stage, panel);
+    });
+  }
 };
+
+// sparse_int8.cpp: whether int8 weights have enough blocks of zeros that skipping them is faster.
+// Their panels then differ in size, and pack_sparse takes the place of `allocate` and `pack`.
+bool is_sparse(const Prepacked<float>& matrix, const Tensor& weights);
+void pack_sparse(Prepacked<float>& matrix, const Tensor& weights, const Tensor& scales,
+                 Scratch& scratch);
 
 // See InstructionSet.
 PrepackedWeights prepack(const Stack& stack, const std::vector<Storage>& storages);

@@ -100,7 +100,8 @@ struct Gemm {
 };
 
 extern const Gemm<float> kFloat32Gemm, kBfloat16Gemm, kFloat16WeightsGemm, kBfloat16WeightsGemm;
-extern const Gemm<float> kInt8Gemms[2];  // without and with an instruction for dot products
+// Without and with an instruction for dot products.
+extern const Gemm<float> kInt8Gemms[2], kSparseInt8Gemms[2];
 extern const Gemm<double> kFloat64Gemm;
 
 // Whether this processor can run kBfloat16Gemm, and whether that is faster than float32.
@@ -124,6 +125,8 @@ const Gemm<T>& gemm_for([[maybe_unused]] GemmFormat format,
         return kBfloat16WeightsGemm;
       case GemmFormat::int8:
         return kInt8Gemms[int8_dot];
+      case GemmFormat::sparse_int8:
+        return kSparseInt8Gemms[int8_dot];
       default:
         return kFloat32Gemm;
     }

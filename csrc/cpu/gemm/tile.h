@@ -50,7 +50,7 @@ class Tiles {
   }
 
  private:
-  static constexpr int kMaxRows = std::max(Format::kRows, 6), kMaxVectors = 12;
+  static constexpr int kMaxRows = std::max(Format::kRows, 6), kMaxVectors = 8;
 
   // Computes `count` tiles of kRows by kVectors, one below the other, from (row, vector) on.
   template <int kRows, int kVectors>

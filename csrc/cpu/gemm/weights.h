@@ -73,6 +73,8 @@ class ForwardWeights {
     }
   }
 
+  const Prepacked<T>& matrix() const { return matrix_; }
+
   // How many whole vectors of rows go to multiply_across_rows.
   static int64_t vectors_across(int64_t rows) {
     return rows >= 2 * kLanes<T> ? rows / kLanes<T> : 0;

@@ -103,6 +103,11 @@ FUSED_GRU_INLINE void elementwise(int64_t rows, int64_t columns, const Body& bod
 }
 
 template <class T>
+FUSED_GRU_INLINE void copy_rows(Matrix<T> from, Matrix<T> to, int64_t rows, int64_t columns) {
+  elementwise<T>(rows, columns, [=](auto at) FUSED_GRU_LAMBDA { at.store(to, at.load(from)); });
+}
+
+template <class T>
 void add_rows(Matrix<T> to, Matrix<T> from, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t k = 0; k < columns; k += kLanes<T>) {

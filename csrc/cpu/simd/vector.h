@@ -182,6 +182,12 @@ struct Simd {
     return shuffle<Zipped<kUpper>>(a, b, std::make_integer_sequence<int, kSize>{});
   }
 
+  // The same halves, that of a before that of b.
+  template <int kUpper>
+  static FUSED_GRU_INLINE Register halves(Register a, Register b) {
+    return shuffle<Halves<kUpper>>(a, b, std::make_integer_sequence<int, kSize>{});
+  }
+
   template <int kDistance = 1>
   static FUSED_GRU_INLINE void transpose(Register (&rows)[kSize]) {
     if constexpr (kDistance < kSize) {
@@ -203,20 +209,13 @@ struct Simd {
     return deal<kDistance, 0>(a, b) + deal<kDistance, 1>(a, b);
   }
 
-  // Combines all lanes, by an operation on two registers.
-  template <int kDistance = 1, class Combine>
-  static FUSED_GRU_INLINE T reduce(Register value, const Combine& combine) {
+  template <int kDistance = 1>
+  static FUSED_GRU_INLINE T sum(Register value) {
     if constexpr (kDistance < kSize) {
-      const Register even = deal<kDistance, 0>(value, value),
-                     odd = deal<kDistance, 1>(value, value);
-      return reduce<2 * kDistance>(combine(even, odd), combine);
+      return sum<2 * kDistance>(fold<kDistance>(value, value));
     } else {
       return value[0];
     }
-  }
-
-  static FUSED_GRU_INLINE T sum(Register value) {
-    return reduce(value, [](Register a, Register b) FUSED_GRU_LAMBDA { return a + b; });
   }
 
  private:
@@ -233,6 +232,12 @@ struct Simd {
   template <int kUpper>
   struct Zipped {
     static constexpr int source(int lane) { return lane % 2 * kSize + (kUpper * kSize + lane) / 2; }
+  };
+  template <int kUpper>
+  struct Halves {
+    static constexpr int source(int lane) {
+      return lane + (lane / (kSize / 2) + kUpper) * kSize / 2;
+    }
   };
 
   template <class Order, int... kLane>
