@@ -216,6 +216,8 @@ Dimensions validate_stack(const Call& call, DeviceType device_type, Stack& stack
   if (!call.cell) dimensions.state = dimensions.state.with(cells);
   if (dimensions.has_batch) dimensions.state = dimensions.state.with(stack.batch);
   dimensions.state = dimensions.state.with(stack.hidden);
+  dimensions.has_h_n = !call.cell;
+  dimensions.dtype = (call.hx ? call.hx : call.input).tensor.dtype;
 
   const Checker check{stack, dimensions, call.mixed_dtypes};
   stack.input = check.time_major(call.input.tensor, 0);
@@ -251,6 +253,22 @@ Dimensions validate(const Call& call, DeviceType device_type, Forward& pass) {
   const Dimensions dimensions = validate_stack(call, device_type, pass);
   pass.h0 = Checker{pass, dimensions, call.mixed_dtypes}.state(call.hx, "hx");
   return dimensions;
+}
+
+Results dense_results(const Forward& pass, const Dimensions& dimensions, bool save) {
+  Results results;
+  // With batch_first too, the output is time-major in memory, as nn.GRU's is.
+  results.output = dense(dimensions.leading.with(pass.directions * pass.hidden), dimensions.dtype,
+                         pass.device, dimensions.batch_first);
+  if (dimensions.has_h_n) results.h_n = dense(dimensions.state, dimensions.dtype, pass.device);
+  if (pass.norm == Norm::batch) {
+    results.statistics = dense(statistics_shape(pass), pass.compute_dtype(), pass.device);
+  }
+  if (save) {
+    results.saved =
+        dense(Shape{}.with(pass.saved_layout().size()), pass.compute_dtype(), pass.device);
+  }
+  return results;
 }
 
 void attach(const Results& results, const Dimensions& dimensions, Forward& pass) {

@@ -36,6 +36,8 @@ struct Dimensions {
   bool has_steps;    // false for a cell's step, and for a packed sequence
   bool has_batch;    // false for unbatched input
   bool batch_first;  // only with both
+  bool has_h_n;      // false for a cell's step, whose output is its next state
+  Dtype dtype;       // of the output and h_n: that of hx, or else of the input
 };
 
 inline Shape statistics_shape(const Stack& stack) {
@@ -45,6 +47,10 @@ inline Shape statistics_shape(const Stack& stack) {
 // A forward pass takes two steps, so that a host can allocate the results between them.
 Dimensions validate(const Call& call, DeviceType device_type, Forward& pass);
 void attach(const Results& results, const Dimensions& dimensions, Forward& pass);
+
+// The results that a validated pass needs, without memory. fused_gru/_operators.py gives fake
+// tensors the same shapes and strides.
+Results dense_results(const Forward& pass, const Dimensions& dimensions, bool save);
 
 void validate(const Call& call, const Argument& saved, const Gradients& gradients,
               DeviceType device_type, Backward& pass);

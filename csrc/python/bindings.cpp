@@ -23,8 +23,6 @@ const Readers* readers;  // set once, and never released
 struct ForwardDescriptor {
   Forward pass;
   Dimensions dimensions;
-  bool has_h_n;  // a cell's output is its next state
-  Dtype dtype;   // of the results: that of hx, or else of the input
   py::object call;
   std::shared_ptr<const PrepackedWeights> weights;
 };
@@ -80,22 +78,11 @@ py::object read_backward(const Backend& backend, py::object record, py::object s
   });
 }
 
-// The fields of Results. _operators.py gives fake tensors the same shapes.
-py::tuple new_results(const ForwardDescriptor& own, bool save, Results& results) {
-  const Forward& pass = own.pass;
-  const auto allocate = [&](Argument& result, const Shape& shape, Dtype dtype, bool transposed) {
-    return new_tensor(result = dense(shape, dtype, pass.device, transposed));
-  };
-  const Shape output = own.dimensions.leading.with(pass.directions * pass.hidden);
-  const Shape saved = Shape{}.with(pass.saved_layout().size());
-  // With batch_first too, the output is time-major in memory, as nn.GRU's is.
-  return py::make_tuple(
-      allocate(results.output, output, own.dtype, own.dimensions.batch_first),
-      own.has_h_n ? allocate(results.h_n, own.dimensions.state, own.dtype, false) : py::none(),
-      pass.norm == Norm::batch
-          ? allocate(results.statistics, statistics_shape(pass), pass.compute_dtype(), false)
-          : py::none(),
-      save ? allocate(results.saved, saved, pass.compute_dtype(), false) : py::none());
+// Gives memory to each of the results that is present, and returns the fields of Results.
+py::tuple new_tensors(Results& results) {
+  const auto allocate = [](Argument& result) { return result ? new_tensor(result) : py::none(); };
+  return py::make_tuple(allocate(results.output), allocate(results.h_n),
+                        allocate(results.statistics), allocate(results.saved));
 }
 
 // Writes into `given` if that is a Results, and else into new tensors.
@@ -104,7 +91,8 @@ py::object forward(const Backend& backend, py::handle descriptor, bool save, py:
   const torch_abi::ProfilerRange range("fused_gru::forward");
   Results results;
   if (given.is_none()) {
-    given = new_results(own, save, results);
+    results = dense_results(own.pass, own.dimensions, save);
+    given = new_tensors(results);
   } else {
     Problems problems;
     readers->results.read(given, results, problems);
@@ -179,8 +167,6 @@ py::object read_forward(const Backend& backend, py::object record,
     own.dimensions = validate(call, backend.device_type, own.pass);
     if (weights) attach(*weights, backend, call.residual, own.pass);
     own.weights = std::move(weights);
-    own.has_h_n = !call.cell;
-    own.dtype = (call.hx ? call.hx : call.input).tensor.dtype;
     own.call = std::move(record);
   });
 }
