@@ -22,6 +22,7 @@ include(GNUInstallDirs)
 add_subdirectory(csrc/core)
 add_subdirectory(csrc/cpu)
 add_subdirectory(csrc/c)
+add_subdirectory(csrc/torch)
 
 if(FUSED_GRU_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

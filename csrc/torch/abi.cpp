@@ -11,8 +11,9 @@
 namespace fused_gru {
 namespace {
 
+using torch_abi::resolve;
+using torch_abi::Status;
 using torch_abi::TensorHandle;
-using Status = int32_t;  // 0 for success
 
 template <class Value>
 using Getter = Status (*)(TensorHandle, Value*);
@@ -35,12 +36,6 @@ struct {
   int32_t strided, cpu, cuda;
   int32_t dtypes[7];  // in the order of Dtype
 } torch;
-
-template <class Function>
-void resolve(const char* name, Function& function) {
-  function = reinterpret_cast<Function>(torch_abi::find(name));
-  if (!function) throw std::runtime_error(std::string("torch lacks ") + name);
-}
 
 int32_t constant(const std::string& name) {
   int32_t (*function)();

@@ -3,12 +3,15 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
+#include <string>
 
 #include "core/call.h"
 
 namespace fused_gru::torch_abi {
 
 using TensorHandle = void*;  // the address of an at::Tensor
+using Status = int32_t;      // 0 for success
 
 // Finds the functions through a library that torch has loaded, and throws std::runtime_error if one
 // is missing. Call it once, before anything else here.
@@ -16,6 +19,13 @@ void load(const char* library_path);
 
 // Any other function of torch's, or null.
 void* find(const char* name);
+
+// Sets `function` to one that torch must have, or throws std::runtime_error.
+template <class Function>
+void resolve(const char* name, Function& function) {
+  function = reinterpret_cast<Function>(find(name));
+  if (!function) throw std::runtime_error(std::string("torch lacks ") + name);
+}
 
 // Fills in `argument`, or returns why the kernels cannot read the tensor's memory. Throws
 // std::runtime_error if the tensor is larger than its storage, because nothing can read that.
