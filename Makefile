@@ -27,7 +27,7 @@ lint: $(VENV)/build.stamp $(VENV)/lint.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(wildcard fused_gru bench examples)
-	find csrc tests $(wildcard bench) -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
+	find csrc tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' \
 	  | xargs $(BIN)/clang-format --dry-run --Werror
 
 # Both put the extension modules in fused_gru/. Those that only the tests load stay in build/.

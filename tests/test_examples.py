@@ -2,9 +2,11 @@
 
 import random
 
+import backends
 import pytest
 import torch
 
+import amplifier
 import common
 import forecast
 import language_model
@@ -153,3 +155,10 @@ def test_streaming_learns_and_matches_the_whole_sequence(run, kernels):
         assert result.stream_difference < 1e-5
         assert result.rollout_difference < 1e-5
     assert kernels.passes == {"forward": 40 + 2 * (100 + 1), "backward": 40}
+
+
+def test_the_amplifier_learns_and_runs_from_c(run, kernels):
+    result = run(amplifier, "--updates 100 --seconds 1", f"--library={backends.BUILD}/csrc/c")
+    assert result.losses[-1] < result.losses[0] / 20 and kernels.passes["backward"] == 100
+    assert result.difference < 1e-5
+    assert result.report.startswith("750 buffers") and "worst" in result.report

@@ -156,8 +156,7 @@ def test_registering_leaves_the_python_operators_alone(kernels):
 @pytest.mark.parametrize("name", ["gru", "frozen_gru"])
 def test_the_schemas_are_those_of_python(report, name):
     expected = str(getattr(torch.ops.fused_gru, name).default._schema)
-    # AOTInductor passes None for an empty list, and in C++ only an optional parameter takes that.
-    assert report["schemas"][name] == expected.replace("Tensor[] scales", "Tensor[]? scales")
+    assert report["schemas"][name] == expected
 
 
 @pytest.mark.parametrize("name", USES)
@@ -239,7 +238,15 @@ def run_package(model, tmp_path_factory):
         written = [path.with_suffix(".out") for path in paths]
         return process, [torch.load(p, weights_only=False) if p.exists() else None for p in written]
 
+    run.package = str(package)
     return run
+
+
+def test_a_package_also_runs_from_python(model, run_package):
+    inputs = model_inputs(11)
+    with torch.no_grad():
+        found = torch._inductor.aoti_load_package(run_package.package)(*inputs)
+        torch.testing.assert_close(found, model(*inputs))
 
 
 def test_a_package_runs_without_python_at_any_length(model, run_package):

@@ -40,10 +40,11 @@ struct Format : NativeTile {
   static FUSED_GRU_INLINE Integers load(const float* b) { return read_bytes<Integers>(b); }
   static FUSED_GRU_INLINE Register values(Sums sums, const float* row, const float* panel) {
     const Integers of_weights = load(panel + kSum * kSize);
-    return S::load(panel + kScale * kSize) *
-           S::fma(__builtin_convertvector(sums - of_weights * kOffset, Register),
-                  S::broadcast(row[kStep]),
-                  __builtin_convertvector(of_weights, Register) * row[kMiddle]);
+    const Register scale = S::load(panel + kScale * kSize);
+    // The scale comes first, so that nothing overflows unless the result does.
+    return S::fma(__builtin_convertvector(sums - of_weights * kOffset, Register),
+                  scale * row[kStep],
+                  __builtin_convertvector(of_weights, Register) * scale * row[kMiddle]);
   }
 };
 
