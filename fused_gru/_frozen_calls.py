@@ -12,7 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.nn.utils.rnn import PackedSequence
 
 from . import _autocast, _checks, _dispatch, _kernels, _operators
-from ._call import DIFFERENTIABLE, TENSORS, Call
+from ._call import DIFFERENTIABLE, TENSORS, Call, has_extras
 from ._dispatch import NATIVE, OPERATOR, Route
 from ._torch_internals import PLAIN_TYPES, flop_formula, is_plain_eager, never_a_graph, versions
 
@@ -81,7 +81,11 @@ def _inputs(call: Call) -> list[Tensor]:
 
 
 def _needs_gradient(call: Call) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _inputs(call))
+    if not torch.is_grad_enabled():
+        return False
+    if has_extras(call):
+        return any(tensor.requires_grad for tensor in _inputs(call))
+    return call.input.requires_grad or (call.hx is not None and call.hx.requires_grad)
 
 
 def _check(call: Call) -> None:

@@ -64,7 +64,7 @@ def test_a_streams_step(cpu_backend, case, slices):
     case.options["bidirectional"] = False
     with torch.no_grad():
         input = torch.zeros(1, case.inputs, dtype=case.dtype)
-        assert "a stream's step" in fused_gru.explain(case.layer(), input)
+        assert "a single step" in fused_gru.explain(case.layer(), input)
     case.check(cpu_backend)
 
 
@@ -144,7 +144,7 @@ def test_a_stream_takes_threads_as_its_weights_grow(hidden, least, most):
         line = fused_gru.explain(layer, torch.zeros(1, 1, hidden))
     finally:
         torch.set_num_threads(threads)
-    assert least <= int(re.search(r"a stream's step, (\d+)", line)[1]) <= most
+    assert least <= int(re.search(r"a single step, (\d+)", line)[1]) <= most
 
 
 def test_one_sequence_with_large_weights_splits_its_units():

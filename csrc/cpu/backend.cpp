@@ -60,7 +60,7 @@ class Layers {
 
 template <class T>
 void forward_as(const Forward& pass) {
-  if (!pass.saved && !pass.prepacked) {
+  if (!pass.saved) {
     if (const auto plan = single_step_plan<T>(pass)) return single_step<T>(pass, *plan);
   }
   const Layers<T> layers(pass, pass.saved);
@@ -110,8 +110,8 @@ std::string explain_as(const Forward& stack, bool training) {
   const Layer<T> first = layers.at(0, stack.input);
   std::string text = std::string(kInstructionSet) + (sizeof(T) == 4 ? " float32" : " float64") +
                      " kernels; forward: ";
-  const auto single = training || stack.prepacked ? std::nullopt : single_step_plan<T>(stack);
-  text += single ? "a stream's step, " + single->describe()
+  const auto single = training ? std::nullopt : single_step_plan<T>(stack);
+  text += single ? "a single step, " + single->describe()
                  : first.plan(false, stack.prepacked).describe();
   if (training) text += "; backward: " + first.plan(true).describe();
   return text;

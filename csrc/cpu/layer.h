@@ -175,10 +175,22 @@ template <class T>
 void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& grad_output,
                     const Tensor& grad_input, ScaleGradients<T>& grad_scales);
 
+template <class T>
+SingleStep single_step_of(const Forward& pass) {
+  return {
+      pass.batch,
+      pass.inputs,
+      pass.hidden,
+      pass.layers,
+      pass.gates(),
+      sizeof(T),
+      pass.prepacked ? std::optional(pass.prepacked->cells.back().weight_hh.format) : std::nullopt};
+}
+
 // single_step.cpp: a plan, if the call is one plain step of a few sequences. With it, inference
 // takes the whole stack at once.
 template <class T>
-std::optional<Plan> single_step_plan(const Stack& stack);
+std::optional<Plan> single_step_plan(const Forward& pass);
 template <class T>
 void single_step(const Forward& pass, const Plan& plan);
 

@@ -47,13 +47,15 @@ bool suits_bfloat16(const Problem& problem) {
 
 std::atomic<bool> int8_dot_forbidden{false};
 
+bool uses_int8_dot(const Machine& machine) { return machine.has_int8_dot && !int8_dot_forbidden; }
+
 // Frozen weights decide the format themselves.
 Plan with_format(const Problem& problem, const Machine& machine, Plan plan, bool bfloat16) {
   plan.prepacked |= problem.prepacked != nullptr;
   plan.format = problem.prepacked            ? problem.prepacked->weight_hh.format
                 : bfloat16 && plan.prepacked ? GemmFormat::bfloat16
                                              : GemmFormat::native;
-  plan.int8_dot = machine.has_int8_dot && !int8_dot_forbidden;
+  plan.int8_dot = uses_int8_dot(machine);
   return plan;
 }
 
@@ -178,6 +180,18 @@ double cycles(const Problem& problem, const Machine& machine, const Plan& plan) 
              : time + (1 + problem.backward) * launch_cycles(machine, plan.workers());
 }
 
+// The time of the slowest worker, without the launch.
+double cycles(const SingleStep& step, const Machine& machine, int parts, int slices) {
+  const double all_units = vectors(step.hidden, step, machine), units = ceil_div(all_units, slices);
+  const double rows = ceil_div(step.batch, parts);
+  const double weights = step.gates * units * (step.inputs + (2 * step.layers - 1) * step.hidden);
+  const Cost cost = cost_of(step.prepacked.value_or(GemmFormat::native), uses_int8_dot(machine));
+  const double exchange = rows * (all_units - units) * machine.vector_bytes / kFromOtherCore;
+  return product_cycles(machine, rows * cost.arithmetic / cost.size, weights * cost.size, 1) +
+         step.layers *
+             (rows * units * kGatesPerVector + (slices > 1) * (barrier_cycles(slices) + exchange));
+}
+
 std::atomic<bool> is_forced{false};
 std::mutex forced_mutex;
 Plan forced;
@@ -212,7 +226,7 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   for (int split = 0; split < problem.directions; ++split) {
     // Every way to use about all threads, then half of them, and so on.
     for (int workers = machine.threads >> split; workers >= 1; workers /= 2) {
-      if (workers > 1 && !problem.streams) consider(split, workers / 2, 1, true);
+      if (workers > 1) consider(split, workers / 2, 1, true);
       for (int slices = std::min(workers, most_slices(problem, machine)); slices >= 1;) {
         consider(split, workers / slices, slices, false);
         slices = workers / (workers / slices + 1);
@@ -223,19 +237,19 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
 }
 
 Plan plan_for(const SingleStep& step, const Machine& machine) {
-  const int64_t all_units = vectors(step.hidden, step, machine);
-  const int64_t k = step.inputs + (2 * step.layers - 1) * step.hidden;
-  const auto cycles = [&](int slices) {
-    const double weights = step.gates * ceil_div(all_units, slices) * k;
-    const double time = product_cycles(machine, step.batch, weights, 1);
-    if (slices == 1) return time;
-    return time + launch_cycles(machine, slices) + step.layers * barrier_cycles(slices);
+  const auto time = [&](int slices) {
+    return cycles(step, machine, 1, slices) + (slices > 1) * launch_cycles(machine, slices);
   };
   int best = 1;
-  for (int slices = std::min<int64_t>(machine.threads, all_units); slices > 1; slices /= 2) {
-    if (cycles(slices) < cycles(best)) best = slices;
+  const int most = std::min<int64_t>(machine.threads, vectors(step.hidden, step, machine));
+  for (int slices = most; slices > 1; slices /= 2) {
+    if (time(slices) < time(best)) best = slices;
   }
-  return {false, 1, best, step.batch, step.batch};
+  Plan plan{false, 1, best, step.batch, step.batch};
+  plan.prepacked = step.prepacked.has_value();
+  plan.format = step.prepacked.value_or(plan.format);
+  plan.int8_dot = uses_int8_dot(machine);
+  return plan;
 }
 
 std::optional<Plan> choose_plan(const SingleStep& step, const Machine& machine) {
@@ -266,16 +280,30 @@ Plan choose_plan(const Problem& problem, const Machine& machine) {
   return with_format(problem, machine, plan, machine.has_bfloat16 && suits_bfloat16(problem));
 }
 
-StreamPlan plan_stream(Problem problem, const Machine& machine) {
-  constexpr int64_t kSteps = 64;
-  problem.streams = true;
-  problem.steps = kSteps, problem.rows = kSteps * problem.batch;
-  Plan plan = choose_plan(problem, machine);
-  plan.pipelined = false;
-  const double launch = launch_cycles(machine, plan.workers());
-  const double alone = cycles(problem, machine, blocked(problem, machine, {false, 1, 1}));
-  const double saved = (alone + launch - cycles(problem, machine, plan)) / kSteps;
-  return {plan, is_forced ? 0 : static_cast<int64_t>(launch / std::max(saved, 1.0)) + 1};
+StreamPlan plan_stream(Problem layer, const SingleStep& step, const Machine& machine) {
+  layer.steps = 64, layer.rows = layer.steps * layer.batch;  // for the blocking
+  if (is_forced) {
+    Plan plan = choose_plan(layer, machine);
+    plan.pipelined = false;
+    return {plan, 0};
+  }
+  // Whoever gives a stream threads calls it often enough that they are still awake.
+  const auto launch = [&](const Plan& plan) { return launch_cycles(machine, plan.workers()) / 3; };
+  // Parts win a close race, because their time does not depend on how far apart the cores are.
+  const auto time = [&](const Plan& plan) {
+    return cycles(step, machine, plan.parts, plan.slices) * (plan.slices > 1 ? 1.1 : 1) +
+           (plan.workers() > 1) * launch(plan) / 8;
+  };
+  Plan best{false, 1, 1};
+  for (int parts = std::min<int64_t>(machine.threads, step.batch); parts >= 1; parts /= 2) {
+    for (int slices = std::min(machine.threads / parts, most_slices(layer, machine)); slices >= 1;
+         slices /= 2) {
+      if (const Plan plan{false, parts, slices}; time(plan) < time(best)) best = plan;
+    }
+  }
+  const double saved = cycles(step, machine, 1, 1) - cycles(step, machine, best.parts, best.slices);
+  return {blocked(layer, machine, best),
+          static_cast<int64_t>(launch(best) / std::max(saved, 1.0)) + 1};
 }
 
 void forbid_int8_dot(bool forbidden) { int8_dot_forbidden = forbidden; }

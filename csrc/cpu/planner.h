@@ -21,13 +21,13 @@ struct Problem {
   bool usable_in_place = true;     // whether a product can read W_hh with no conversion
   bool bfloat16_products = false;  // whether operands may be rounded to bfloat16
   const PrepackedWeights::Cell* prepacked = nullptr;  // if the weights are frozen
-  bool streams = false;  // whether calls may be too short for a pipeline
 };
 
-// One step of a few sequences through all layers.
+// One step through all layers.
 struct SingleStep {
   int64_t batch, inputs, hidden, layers, gates;
   int64_t value_bytes;
+  std::optional<GemmFormat> prepacked = {};  // if the weights are frozen
 };
 
 struct Machine {
@@ -60,7 +60,7 @@ struct Plan {
   std::string describe() const;
 };
 
-// Pure functions. A single step has one team, of slices, and its weights in place.
+// Pure functions. A single step has one team, of slices, and packs nothing.
 Plan plan_for(const Problem& problem, const Machine& machine);
 Plan plan_for(const SingleStep& step, const Machine& machine);
 
@@ -72,9 +72,10 @@ std::optional<Plan> choose_plan(const SingleStep& step, const Machine& machine);
 // A stream has one plan for calls of any length, because another would round differently.
 struct StreamPlan {
   Plan plan;
-  int64_t steps_for_threads;  // of one layer: with fewer, launching costs more than it saves
+  int64_t steps_for_threads;  // with fewer, launching costs more than it saves
 };
-StreamPlan plan_stream(Problem problem, const Machine& machine);
+// `layer` is the last of them.
+StreamPlan plan_stream(Problem layer, const SingleStep& step, const Machine& machine);
 
 // For tests and tuning: makes every later call, on any thread, take the valid plan nearest to this
 // one: with the planner's own blocking if `sequences` is 0, and in bfloat16 wherever it can be.

@@ -1,4 +1,4 @@
-// One step of a few sequences through a whole stack, as a stream takes it. Nothing here is worth
+// One step of a few sequences through a whole stack. Nothing here is worth
 // packing or blocking, so a team starts once, and each layer is one of its phases. It rounds as
 // forward.cpp does, so that a step gives the same bits with and without gradients.
 #include "cpu/forward_unit.h"
@@ -27,17 +27,28 @@ class SingleStepSlice {
     for (T** row : {&bias_ih_, &bias_hh_}) *row = scratch.take<T>(pass_.gates() * units_.padded());
     input_terms_ = scratch.matrix<T>(pass.batch, pass_.gates() * units_.padded());
     recurrent_terms_ = scratch.matrix<T>(pass.batch, pass_.gates() * units_.padded());
+    if (!pass.prepacked) return;
+    of_input_.emplace(scratch, pass, units_, pass.inputs, plan, pass.batch);
+    of_state_.emplace(scratch, pass, units_, pass.hidden, plan, pass.batch);
   }
 
-  void step(int64_t layer) const {
+  void step(int64_t layer) {
     const int64_t batch = pass_.batch, hidden = pass_.hidden, padded = units_.padded();
     const Weights& weights = pass_.weights[layer];
     if (layer == 0) read_rows({pass_.input, batch}, pass_.inputs, input_);
     read_rows({pass_.h0.from(layer, 0, 0), batch}, hidden, previous_);
     read_biases(pass_, layer, units_, bias_ih_, bias_hh_);
-    affine(previous_, hidden, weights.weight_hh, nullptr, recurrent_terms_);
-    affine(layer == 0 ? input_ : shared_.states[~layer & 1], layer == 0 ? pass_.inputs : hidden,
-           weights.weight_ih, bias_ih_, input_terms_);
+    const Matrix<T> below = layer == 0 ? input_ : shared_.states[~layer & 1];
+    if (pass_.prepacked) {
+      ForwardWeights<T>& of_below = layer == 0 ? *of_input_ : *of_state_;
+      of_state_->load(pass_.prepacked->cells[layer].weight_hh);
+      of_state_->apply(previous_, batch, 0, pass_.gates(), {}, recurrent_terms_);
+      of_below.load(pass_.prepacked->cells[layer].weight_ih);
+      of_below.apply(below, batch, 0, pass_.gates(), {bias_ih_, 0}, input_terms_);
+    } else {
+      affine(previous_, hidden, weights.weight_hh, nullptr, recurrent_terms_);
+      affine(below, layer == 0 ? pass_.inputs : hidden, weights.weight_ih, bias_ih_, input_terms_);
+    }
 
     const ForwardRows<T> rows{.count = batch,
                               .units = units_.count,
@@ -75,28 +86,29 @@ class SingleStepSlice {
   Matrix<T> input_, previous_;               // (B, I) and (B, H)
   T *bias_ih_, *bias_hh_;                    // (gates)
   Matrix<T> input_terms_, recurrent_terms_;  // (B, gates)
+  std::optional<ForwardWeights<T>> of_input_,
+      of_state_;  // for frozen weights, with I and H columns
 };
 
 }  // namespace
 
 template <class T>
-std::optional<Plan> single_step_plan(const Stack& stack) {
+std::optional<Plan> single_step_plan(const Forward& stack) {
   // With more sequences, it is faster to share them out than the units.
   const bool few =
       stack.batch >= 1 && stack.batch <= 8 && ForwardWeights<T>::vectors_across(stack.batch) == 0;
   const bool plain = stack.directions == 1 && stack.reset_after && stack.norm == Norm::none &&
                      !stack.lengths && !stack.resets && !stack.masks &&
-                     !stack.variant().scales_update && !stack.state_scale;
+                     !stack.variant().scales_update && !stack.state_scale && !stack.residual;
   if (stack.steps != 1 || !few || !plain) return {};
   int64_t inputs = stack.inputs;
   for (const Weights& cell : stack.weights) {
-    if (!is_readable<T>(cell.weight_ih, inputs) || !is_readable<T>(cell.weight_hh, stack.hidden))
-      return {};
+    const bool readable =
+        is_readable<T>(cell.weight_ih, inputs) && is_readable<T>(cell.weight_hh, stack.hidden);
+    if (!readable && !stack.prepacked) return {};
     inputs = stack.hidden;
   }
-  return choose_plan(
-      SingleStep{stack.batch, stack.inputs, stack.hidden, stack.layers, stack.gates(), sizeof(T)},
-      this_machine());
+  return choose_plan(single_step_of<T>(stack), this_machine());
 }
 
 template <class T>
@@ -111,8 +123,8 @@ void single_step(const Forward& pass, const Plan& plan) {
   });
 }
 
-template std::optional<Plan> single_step_plan<float>(const Stack&);
-template std::optional<Plan> single_step_plan<double>(const Stack&);
+template std::optional<Plan> single_step_plan<float>(const Forward&);
+template std::optional<Plan> single_step_plan<double>(const Forward&);
 template void single_step<float>(const Forward&, const Plan&);
 template void single_step<double>(const Forward&, const Plan&);
 

@@ -9,7 +9,8 @@ class LayerStream final : public Stream {
  public:
   LayerStream(const Forward& pass, int threads) : pass_(pass), sequences_(pass) {
     for (int64_t i = 0; i < pass.layers; ++i) layers_.push_back({pass_, sequences_, i, {}});
-    plan_ = plan_stream(layers_.back().problem(false, pass.prepacked), this_machine(threads));
+    plan_ = plan_stream(layers_.back().problem(false, pass.prepacked), single_step_of<T>(pass),
+                        this_machine(threads));
     outputs_.resize(pass.layers);
     workers_.reserve(pass.layers);
     while (std::ssize(workers_) < pass.layers) workers_.emplace_back(plan_.plan);
@@ -45,7 +46,7 @@ class LayerStream final : public Stream {
         }
       };
       // One thread gives the same bits as the plan's teams.
-      const bool launches = pass_.steps * pass_.layers >= plan_.steps_for_threads;
+      const bool launches = pass_.steps >= plan_.steps_for_threads;
       workers_[0].run(sequences_, 1, run, launches);
       std::swap(pass_.h0, pass_.h_n);
     }
