@@ -5,8 +5,10 @@ call again during backward, they have moved since, so that call must get the one
 time. Checkpoints restore torch's random state, so a random number identifies the call.
 """
 
+import itertools
 import threading
 from collections import OrderedDict
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,12 +19,15 @@ from ._call import Call, weights_per_cell
 from ._torch_internals import are_transforms_active, backward_pass, is_tracing, never_a_graph
 
 # The statistics that recent calls saw, oldest first, up to this many bytes in all. A key is the
-# address of a layer's statistics, and the call's random number.
+# number of a layer's statistics, and the call's random number.
 _MAX_BYTES = 32 << 20
 _seen: OrderedDict[tuple[int, int], Tensor] = OrderedDict()
 _seen_bytes = 0
 _guessed: set[tuple[int, int]] = set()  # (layer, backward pass): see _repeated
 _lock = threading.Lock()
+# An address would not do as that number, because a later layer may get the same one.
+_numbers: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+_unused_numbers = itertools.count(step=1 << 40)  # with room for an offset in the storage
 
 
 def _cost(statistics: Tensor) -> int:
@@ -57,7 +62,9 @@ def _repeated(key: tuple[int, int], backward: int) -> Tensor | None:
 
 @never_a_graph
 def _as_first_seen(statistics: list[Tensor], _: Tensor) -> Tensor:
-    key = statistics[0].data_ptr(), int(torch.randint(2**62, (), device="cpu"))
+    first = statistics[0]
+    layer = _numbers.setdefault(first.untyped_storage(), next(_unused_numbers))
+    key = layer + int(first.storage_offset()), int(torch.randint(2**62, (), device="cpu"))
     current, backward = torch.stack(statistics), backward_pass()
     with _lock:
         if backward is None:

@@ -167,3 +167,20 @@ def test_a_call_that_fails_late_leaves_the_statistics():
         layer(input)
     assert_same([*layer.buffers()], before)
     assert tensors(layer(input)) and not torch.equal(layer.running_mean_hh_l0, before[0])
+
+
+def test_a_checkpoint_never_takes_the_statistics_of_a_layer_that_is_gone():
+    memory, input = bytearray(4 * 12), torch.randn(4, 1, 3, requires_grad=True)
+
+    def layer_at_that_address(mean):
+        layer = fused_gru.GRU(3, 4, norm="batch")
+        layer.running_mean_hh_l0 = torch.frombuffer(memory, dtype=torch.float32).fill_(mean)
+        torch.manual_seed(0)
+        return layer
+
+    gone = layer_at_that_address(5)
+    gone(input), gone(input)
+    layer = layer_at_that_address(0)
+    output = checkpoint(layer, input, use_reentrant=False, preserve_rng_state=False)[0]
+    found = torch.autograd.grad(output.sum(), input)
+    torch.testing.assert_close(found, torch.autograd.grad(layer(input)[0].sum(), input))
