@@ -21,8 +21,8 @@ from fused_gru import FrozenGRU, FrozenGRUCell, _frozen_calls, freeze
 class Model(nn.Module):
     def __init__(self, gru=None):
         super().__init__()
-        self.before, self.cell = nn.Linear(5, 64), nn.GRUCell(32, 8)
-        self.gru = gru or nn.GRU(64, 32, 2, batch_first=True, dropout=0.5)
+        self.before, self.cell = nn.Linear(5, 64), nn.GRUCell(72, 8)
+        self.gru = gru or nn.GRU(64, 72, 2, batch_first=True, dropout=0.5)
 
     def forward(self, input):
         self.gru.flatten_parameters()
@@ -113,18 +113,18 @@ def test_subclasses():
     with pytest.raises(TypeError, match="Doubled has its own `forward`"):
         freeze(Doubled(3, 4))
     with pytest.warns(UserWarning, match="leaves gru as it is"):
-        fast = freeze(Model(Doubled(64, 32)))
+        fast = freeze(Model(Doubled(64, 72)))
     assert type(fast.gru) is Doubled and type(fast.cell) is FrozenGRUCell
 
 
 @pytest.mark.parametrize("weights", FORMATS, ids=str)
 def test_stored_layers_hold_plain_tensors(weights):
-    layer, input = fused_gru.GRU(64, 32, 2, reset_after=False), torch.randn(5, 2, 64)
+    layer, input = fused_gru.GRU(64, 72, 2, reset_after=False), torch.randn(5, 2, 64)
     frozen = freeze(layer, weights)
     state = reloaded(frozen.state_dict())
-    assert (state["weight_hh_l1"].dtype, state["weight_hh_l1"].shape) == (weights, (96, 32))
+    assert (state["weight_hh_l1"].dtype, state["weight_hh_l1"].shape) == (weights, (216, 72))
     assert ("weight_hh_l1_scale" in state) == (weights == torch.int8)
-    loaded = freeze(fused_gru.GRU(64, 32, 2, reset_after=False), weights)
+    loaded = freeze(fused_gru.GRU(64, 72, 2, reset_after=False), weights)
     assert not torch.equal(loaded(input)[0], frozen(input)[0])
     loaded.load_state_dict(state)
     with torch.inference_mode():
@@ -132,23 +132,23 @@ def test_stored_layers_hold_plain_tensors(weights):
     for other in loaded, reloaded(frozen), copy.deepcopy(frozen), freeze(frozen), in_inference_mode:
         assert torch.equal(other(input)[0], frozen(input)[0]) and repr(other) == repr(frozen)
     with pytest.raises(RuntimeError, match="options_reset_after_False"):
-        freeze(nn.GRU(64, 32, 2), weights).load_state_dict(state)
+        freeze(nn.GRU(64, 72, 2), weights).load_state_dict(state)
 
 
 @pytest.mark.parametrize("start", [torch.int8, torch.float32], ids=str)
 def test_a_dict_decides_which_matrices_are_int8(start):
-    uneven, input = nn.GRU(64, 32), torch.randn(5, 2, 64)
+    uneven, input = nn.GRU(64, 72), torch.randn(5, 2, 64)
     with torch.no_grad():
         uneven.weight_ih_l0[:, 0] *= 100
-    frozen = [freeze(layer, torch.int8) for layer in (uneven, nn.GRU(64, 32))]
+    frozen = [freeze(layer, torch.int8) for layer in (uneven, nn.GRU(64, 72))]
     assert [layer.weight_ih_l0.dtype for layer in frozen] == [torch.float16, torch.int8]
-    other = freeze(nn.GRU(64, 32), start)
+    other = freeze(nn.GRU(64, 72), start)
     for source, state in *((f, f.state_dict()) for f in frozen), (frozen[0], uneven.state_dict()):
         other.load_state_dict(state)
         same_state(other.state_dict(), source.state_dict())
         assert torch.equal(other(input)[0], source(input)[0])
     with pytest.raises(RuntimeError, match="size mismatch"):
-        other.load_state_dict(freeze(nn.GRU(64, 33), torch.int8).state_dict())
+        other.load_state_dict(freeze(nn.GRU(64, 73), torch.int8).state_dict())
     state = frozen[1].state_dict()
     del state["weight_hh_l0_scale"]
     with pytest.raises(RuntimeError, match="a scale for each row"):
@@ -178,7 +178,7 @@ def test_weights_are_packed_once_and_again_after_a_change(kernels, monkeypatch):
 
 
 def test_a_cast_keeps_the_format():
-    frozen = freeze(nn.GRU(64, 32), torch.int8)
+    frozen = freeze(nn.GRU(64, 72), torch.int8)
     before = copy.deepcopy(frozen.state_dict())
     same_state(frozen.half().double().state_dict(), before)
 
@@ -201,9 +201,9 @@ def test_ordinary_inputs():
     [
         ([torch.ones(3, 2, 63)], RuntimeError, "input_size"),
         ([torch.ones(1, 3, 2, 64)], ValueError, "2D or 3D"),
-        ([torch.ones(3, 2, 64), torch.ones(1, 3, 32)], RuntimeError, "hidden size"),
+        ([torch.ones(3, 2, 64), torch.ones(1, 3, 72)], RuntimeError, "hidden size"),
         ([torch.ones(3, 2, 64).double()], ValueError, "input is torch.float64"),
-        ([torch.ones(3, 2, 64), torch.ones(1, 2, 32).long()], ValueError, "hx is torch.int64"),
+        ([torch.ones(3, 2, 64), torch.ones(1, 2, 72).long()], ValueError, "hx is torch.int64"),
         ([torch.ones(3, 2, 64, device="meta")], RuntimeError, "runs on the CPU"),
         ([torch.ones(3, 2, 64, requires_grad=True)], RuntimeError, "no gradients"),
         ([torch.ones(3, 2, 64), None, [4, 1]], ValueError, "lengths"),
@@ -211,11 +211,11 @@ def test_ordinary_inputs():
 )
 def test_bad_calls(arguments, kind, words):
     with pytest.raises(kind, match=words):
-        freeze(nn.GRU(64, 32), torch.int8)(*arguments)
+        freeze(nn.GRU(64, 72), torch.int8)(*arguments)
 
 
 def test_bad_arguments_of_freeze():
-    layer = nn.GRU(64, 32)
+    layer = nn.GRU(64, 72)
     for arguments, kind, words in [
         (("model",), TypeError, "nn.Module"),
         ((layer, torch.int32), ValueError, "weights must be one of"),
@@ -230,7 +230,7 @@ def test_bad_arguments_of_freeze():
             layer.weight_hh_l0[0, 0] = value
         with pytest.raises(ValueError, match="cannot freeze gru: weight_hh_l0"):
             freeze(Model(layer), weights)
-    frozen = freeze(nn.GRU(64, 32), torch.int8)
+    frozen = freeze(nn.GRU(64, 72), torch.int8)
     frozen.weight_hh_l0[0, 0] = -128
     with pytest.raises(ValueError, match="between -127 and 127"):
         frozen(torch.ones(1, 64))
@@ -250,7 +250,7 @@ def test_threads_share_a_layer():
 
 @pytest.mark.parametrize("weights", [torch.float16, torch.int8], ids=str)
 def test_it_exports_as_one_operator(kernels, weights, tmp_path):
-    fast = freeze(Model(fused_gru.GRU(64, 32, 2, batch_first=True, residual=True)), weights)
+    fast = freeze(Model(fused_gru.GRU(64, 72, 2, batch_first=True, residual=True)), weights)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("steps")}
     program = torch.export.export(fast, (torch.randn(3, 9, 5),), dynamic_shapes=[sizes])
     targets = [str(node.target) for node in program.run_decompositions().graph.nodes]
@@ -264,11 +264,11 @@ def test_it_exports_as_one_operator(kernels, weights, tmp_path):
 
 
 def test_compilers_and_modes_see_the_operator():
-    frozen, input = freeze(nn.GRU(64, 32), torch.int8), torch.randn(5, 2, 64)
+    frozen, input = freeze(nn.GRU(64, 72), torch.int8), torch.randn(5, 2, 64)
     compiled = torch.compile(frozen, fullgraph=True, backend="aot_eager")
     with FlopCounterMode(display=False) as counter:
         counted = frozen(input)
-    assert counter.get_total_flops() == 2 * 10 * 96 * 96
+    assert counter.get_total_flops() == 2 * 10 * 216 * 136
     for found in compiled(input), counted, torch.jit.trace(frozen, input)(input):
         assert_close(found, frozen(input), rtol=0, atol=0)
     call = frozen._fused_gru_call(input)

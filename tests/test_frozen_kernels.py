@@ -46,7 +46,7 @@ def test_floating_formats_round_nothing_but_the_weights(cpu_backend, case, plan,
 @given(frozen_cases(), plans)
 def test_int8_with_any_option_and_plan(int8_backend, case, plan):
     int8_backend.force_plan(**plan)
-    case.hidden += 31
+    case.hidden += 63
     frozen = freeze(case.layer(), torch.int8)
     assert frozen.weight_hh_l0.dtype == torch.int8
     ours, exact = results(case, frozen), results(case, live_twin(frozen), torch.float64)
@@ -57,7 +57,7 @@ def test_int8_with_any_option_and_plan(int8_backend, case, plan):
 
 @pytest.mark.parametrize("density", [1, 0.3, 0.02])
 @pytest.mark.parametrize(
-    "shape", [(1, 64, 32), (3, 67, 45), (13, 130, 100), (70, 64, 129), (2, 4200, 33)], ids=str
+    "shape", [(1, 64, 64), (3, 67, 77), (13, 130, 100), (70, 64, 129), (2, 4200, 65)], ids=str
 )
 def test_int8_matches_a_model_of_its_rounding(int8_backend, shape, density):
     batch, inputs, hidden = shape
@@ -87,8 +87,8 @@ def test_int8_sums_never_saturate(int8_backend, sign):
 
 
 def test_int8_agrees_on_all_instruction_sets(monkeypatch):
-    frozen, input = freeze(torch.nn.GRU(70, 50), torch.int8), torch.randn(1, 9, 70)
-    hx, found = torch.randn(1, 9, 50), []
+    frozen, input = freeze(torch.nn.GRU(70, 82), torch.int8), torch.randn(1, 9, 70)
+    hx, found = torch.randn(1, 9, 82), []
     for module in map(backends.cpu_module, backends.CPU_BACKENDS):
         monkeypatch.setattr(_kernels, "cpu", module)
         for forbidden in True, False:
@@ -102,7 +102,7 @@ def test_int8_agrees_on_all_instruction_sets(monkeypatch):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("column", [0, 17, 66])
 def test_nan_stays_in_its_sequence(int8_backend, weights, bad, column):
-    frozen, input = freeze(torch.nn.GRU(67, 40, 2), weights), torch.randn(5, 9, 67)
+    frozen, input = freeze(torch.nn.GRU(67, 72, 2), weights), torch.randn(5, 9, 67)
     clean = frozen(input)[0]
     input[2, 4, column] = bad
     output = frozen(input)[0]
@@ -150,7 +150,7 @@ def test_int8_keeps_small_features(sizes, dtype):
 
 
 def test_int8_weights_are_the_nearest_levels():
-    layer = torch.nn.GRU(64, 32)
+    layer = torch.nn.GRU(64, 64)
     with torch.no_grad():
         layer.weight_hh_l0[5] = 0
     for name, (rounded, _) in matrices(freeze(layer, torch.int8)).items():

@@ -20,7 +20,7 @@ from fused_gru._operators import forward_shapes
 
 LIBRARY = (backends.BUILD / "csrc" / "torch" / "libfused_gru_torch.so").resolve()
 TESTS = Path(__file__).parent
-STEPS, BATCH, INPUTS, HIDDEN = 5, 3, 8, 32
+STEPS, BATCH, INPUTS, HIDDEN = 5, 3, 8, 64
 
 pytestmark = [
     pytest.mark.slow,
@@ -92,7 +92,7 @@ USES = {
 }
 # A use, what to change in its call, and the reason for refusing that.
 MISUSES = {
-    "hx": ("plain", {"hx": torch.zeros(2, 2)}, "hx must have shape (1, 3, 32), not (2, 2)"),
+    "hx": ("plain", {"hx": torch.zeros(2, 2)}, "hx must have shape (1, 3, 64), not (2, 2)"),
     "weights": ("plain", {"weights": []}, "there are too few weights for one layer"),
     "dtype": ("plain", {"input": sequence().int()}, "input has a dtype that the kernels do not"),
     "device": ("plain", {"input": sequence().to("meta")}, "input is on a device that has no"),

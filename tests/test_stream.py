@@ -25,7 +25,7 @@ def frozen():
 
 @settings(max_examples=60)
 @given(
-    frozen_cases(largest=(45, 19, 80, 70)),
+    frozen_cases(largest=(45, 19, 80, 120)),
     st.sampled_from(FORMATS),
     st.none() | plans,
     st.lists(st.integers(0, 45), max_size=4),

@@ -7,8 +7,8 @@
 namespace fused_gru {
 
 Dtype narrowest_dtype(const float* weights, int64_t rows, int64_t inputs, bool takes_features) {
-  // With few inputs, rounding errors do not average out, and there is little time to save.
-  if (inputs < (takes_features ? 64 : 32) || inputs > kMaxInt8Inputs) return Dtype::float32;
+  // With few inputs, rounding errors do not average out, and float32 is as fast.
+  if (inputs < 64 || inputs > kMaxInt8Inputs) return Dtype::float32;
   if (!takes_features) return Dtype::int8;
 
   // Training gives large features small weights, so the columns tell how far the features differ.

@@ -12,10 +12,6 @@
 #include "cpu/gemm/tile.h"
 #include "cpu/simd/conversions.h"
 
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
 namespace fused_gru::cpu::FUSED_GRU_ISA::int8 {
 
 using S = Simd<float>;
@@ -61,7 +57,7 @@ struct Dot : Format<128> {  // VNNI takes one factor without a sign
     return sums;
   }
 };
-#elif defined(__aarch64__) && !defined(FUSED_GRU_EMULATE_WIDE)
+#elif defined(FUSED_GRU_NEON)
 struct Dot : Format<0> {
   static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
@@ -91,7 +87,7 @@ struct Pairs : Format<0> {
 #endif
   }
 };
-#elif defined(__aarch64__) && !defined(FUSED_GRU_EMULATE_WIDE)
+#elif defined(FUSED_GRU_NEON)
 struct Pairs : Format<0> {
   static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
     const auto x = (int8x16_t)a, w = (int8x16_t)b;

@@ -36,12 +36,14 @@ struct Narrow {
   using Signed = Simd<float>::Indices;
   typedef Stored Halves __attribute__((vector_size(kVectorBytes / 2)));
 
-  // Spelled out on x86, where GCC would take each half of the register on its own.
+  // Spelled out, because GCC would take each half of the register on its own.
   static FUSED_GRU_INLINE Bits widen(Halves halves) {
 #if defined(FUSED_GRU_AVX512)
     return (Bits)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves);
 #elif defined(FUSED_GRU_AVX2)
     return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
+#elif defined(FUSED_GRU_NEON)
+    return (Bits)vmovl_u16((uint16x4_t)halves);
 #else
     return __builtin_convertvector(halves, Bits);
 #endif
@@ -73,6 +75,13 @@ struct Float16 : Narrow {
   }
   static FUSED_GRU_INLINE void store(void* to, Register values) {
     write_bytes(to, (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+#elif defined(FUSED_GRU_NEON)
+  static FUSED_GRU_INLINE Register load(const void* from) {
+    return vcvt_f32_f16((float16x4_t)read_bytes<Halves>(from));
+  }
+  static FUSED_GRU_INLINE void store(void* to, Register values) {
+    write_bytes(to, (Halves)vcvt_f16_f32(values));
   }
 #else
   static constexpr int32_t kRebias = (127 - 15) << 23;

@@ -10,6 +10,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "core/step.h"
@@ -30,6 +32,7 @@ constexpr int kVectorBytes = 64, kRegisters = 32;
 constexpr const char* kInstructionSet = "AVX2";
 constexpr int kVectorBytes = 32, kRegisters = 16;
 #elif defined(__aarch64__)
+#define FUSED_GRU_NEON
 constexpr const char* kInstructionSet = "NEON";
 constexpr int kVectorBytes = 16, kRegisters = 32;
 #else
