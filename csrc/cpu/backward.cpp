@@ -48,6 +48,7 @@ class BackwardSlice {
         index_(index),
         gates_(pass_.gates()),
         variant_(pass_.variant()),
+        prefetches_from_(fewest_prefetching_rows(plan)),
         adds_in_place_(plan.slices == 1 && !pass_.masks),
         units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
         weight_hh_(scratch, pass_, units_, pass_.hidden,
@@ -184,7 +185,7 @@ class BackwardSlice {
     if (!owes_state(sweep, position)) return;
     const int gates = gates_ - !pass_.reset_after;
     Hints hints{.backwards = position % 2 == 1};
-    if (rows.count >= NativeTile::kRows && position < sweep.steps - 1) {
+    if (rows.count >= prefetches_from_ && position < sweep.steps - 1) {
       hints = step_hints(position, layer_.saved_at(direction_, sweep, position + 1, units_.first),
                          incoming_rows(sweep, position + 1), units_.count, pass_.hidden);
     }
@@ -223,6 +224,7 @@ class BackwardSlice {
   const Shared shared_;
   const int index_, gates_;
   const Variant variant_;
+  const int prefetches_from_;
   const bool adds_in_place_;  // whether the product with weight_hh goes straight into the carry
   const Columns<T> units_;
   BackwardWeights<T> weight_hh_;

@@ -34,7 +34,9 @@ struct BackwardUnit {
   FUSED_GRU_INLINE Value update_scale() const { return at.load(rows.update_scale); }
   FUSED_GRU_INLINE Value state_scale() const { return at.load(rows.state_scale); }
   FUSED_GRU_INLINE Value masked(Value value) const { return at.masked(value, rows.mask); }
-  FUSED_GRU_INLINE Value saved(Slot slot) const { return at.load_exact(rows.saved[slot]); }
+  FUSED_GRU_INLINE Value saved(Slot slot) const {
+    return at.load_exact(rows.saved.template view<kPlain>(slot));
+  }
 
   FUSED_GRU_INLINE void record(Gate gate, Value of_input, Value of_recurrent) const {
     const int column = column_of(gate, variant());

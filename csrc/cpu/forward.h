@@ -43,6 +43,7 @@ class ForwardSlice {
         shared_(shared),
         gates_(pass_.gates()),
         variant_(pass_.variant()),
+        prefetches_from_(fewest_prefetching_rows(plan)),
         units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
         weight_ih_(scratch, pass_, units_, layer_.inputs(), plan, plan.block_rows),
         weight_hh_(scratch, pass_, units_, pass_.hidden, plan, plan.sequences),
@@ -102,9 +103,9 @@ class ForwardSlice {
         read_rows(sweep.rows(layer_.input, position, 0), layer_.inputs(), inputs_.from(row, 0));
       });
     }
-    Hints hints{.in_order = bool(pass_.prepacked)};
+    Hints for_streams{.in_order = true};
     weight_ih_.apply(inputs_, block.rows, 0, gates_, {bias_ih_, 0},
-                     projected_.from(block.first_row, 0), &hints);
+                     projected_.from(block.first_row, 0), pass_.prepacked ? &for_streams : nullptr);
   }
 
   // Asks for the other slices' columns of the state that a step multiplies.
@@ -116,14 +117,10 @@ class ForwardSlice {
   // The whole of a step if the reset comes after the product. `row` is the step's first row in the
   // projection.
   void step(const Sweep& sweep, int64_t position, int64_t row) {
-    if (lone_steps_) {
-      const Matrix<T> next = own(shared_.masked[~position & 1]);
-      take_lone_steps(sweep, position, row, 1, next);
-      return write_output(sweep, position);
-    }
+    if (lone_steps_) return step_alone(sweep, position, row);
     const ForwardRows<T> rows = rows_at(sweep, position, row);
     recur(sweep, position, rows, operand_at(sweep, position), 0, gates_);
-    advance(sweep, position, rows, [](auto& unit) FUSED_GRU_LAMBDA { return step::forward(unit); });
+    advance(sweep, position, row, [](auto& unit) FUSED_GRU_LAMBDA { return step::forward(unit); });
   }
 
   // Whether `step_through` can take the place of `step` for each step of a block.
@@ -152,7 +149,7 @@ class ForwardSlice {
   void candidate_phase(const Sweep& sweep, int64_t position, int64_t row) {
     const ForwardRows<T> rows = rows_at(sweep, position, row);
     recur(sweep, position, rows, shared_.reset_state, gates_ - 1, gates_);
-    advance(sweep, position, rows,
+    advance(sweep, position, row,
             [](auto& unit) FUSED_GRU_LAMBDA { return step::forward_candidate(unit); });
   }
 
@@ -200,7 +197,7 @@ class ForwardSlice {
   FUSED_GRU_INLINE void recur(const Sweep& sweep, int64_t position, const ForwardRows<T>& rows,
                               Matrix<T> operand, int first, int last) {
     Hints hints{.backwards = position % 2 == 1};
-    if (rows.count >= NativeTile::kRows && first == 0) {
+    if (rows.count >= prefetches_from_ && first == 0) {
       hints = step_hints(position, rows.saved, output_rows(sweep, position), units_.count,
                          last * units_.count);
       for (Prefetch& memory : hints.memory) memory.for_writing = true;
@@ -222,17 +219,23 @@ class ForwardSlice {
 
   // Replaces the state by next_state(unit), and hands it to the next step and to the output.
   template <class NextState>
-  FUSED_GRU_INLINE void advance(const Sweep& sweep, int64_t position, const ForwardRows<T>& rows,
+  FUSED_GRU_INLINE void advance(const Sweep& sweep, int64_t position, int64_t row,
                                 const NextState& next_state) {
     scales_.read_update(sweep, position, layer_.cell(direction_));
     const Matrix<T> state = state_, operand = own(shared_.masked[~position & 1]);
-    for_each_unit<ForwardUnit, T>(rows, [=](auto& unit) FUSED_GRU_LAMBDA {
+    for_each_unit<ForwardUnit, T>(rows_at(sweep, position, row), [=](auto& unit) FUSED_GRU_LAMBDA {
       const auto next = next_state(unit);
       unit.at.store(operand, unit.masked(next));
       unit.at.store(state, next);
     });
     write_output(sweep, position);
     if (variant_.scales_state) publish_scaled(sweep, position + 1);
+  }
+
+  // Inlined, it would cost the other steps their registers.
+  __attribute__((noinline)) void step_alone(const Sweep& sweep, int64_t position, int64_t row) {
+    take_lone_steps(sweep, position, row, 1, own(shared_.masked[~position & 1]));
+    write_output(sweep, position);
   }
 
   // Leaves each step's state in `states`, and the last in state_ too.
@@ -281,6 +284,7 @@ class ForwardSlice {
   const Shared shared_;
   const int gates_;
   const Variant variant_;
+  const int prefetches_from_;
   const Columns<T> units_;
   int direction_ = -1;  // whose weights are loaded
   ForwardWeights<T> weight_ih_, weight_hh_;

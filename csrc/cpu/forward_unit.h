@@ -47,7 +47,7 @@ struct ForwardUnit {
   FUSED_GRU_INLINE Value previous() const { return at.load(rows.previous); }
   FUSED_GRU_INLINE Value masked(Value value) const { return at.masked(value, rows.mask); }
   FUSED_GRU_INLINE void save(Slot slot, Value value) const {
-    if (rows.saved) at.store_exact(rows.saved[slot], value);
+    if (rows.saved) at.store_exact(rows.saved.template view<kPlain>(slot), value);
   }
 };
 

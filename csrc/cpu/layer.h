@@ -33,6 +33,16 @@ struct Saved {
     return {rows ? rows.data + slot * slot_pitch : nullptr, rows.pitch, rows.stripe_pitch,
             rows.first};
   }
+  bool has_stripes() const { return rows.stripe_pitch != kStripeWidth; }
+  // The same, with simpler addresses for a loop that knows that there are no stripes.
+  template <bool kUnstriped>
+  FUSED_GRU_INLINE auto view(int slot) const {
+    if constexpr (kUnstriped) {
+      return Matrix<T>{rows.data + rows.first + slot * slot_pitch, rows.pitch};
+    } else {
+      return (*this)[slot];
+    }
+  }
   SavedNorm<T> norm(int gate) const {
     const Matrix<T> scales{(*this)[kSavedScales].data, rows.pitch};
     return {(*this)[kSavedNormalised + gate],
@@ -44,7 +54,7 @@ struct Saved {
     constexpr int64_t kSize = sizeof(T);
     if (!rows) return {};
     const char* start = reinterpret_cast<const char*>(rows.at(0, 0));
-    if (rows.stripe_pitch != kStripeWidth) {
+    if (has_stripes()) {
       return {start, ceil_div(units, kStripeWidth), count * rows.pitch * kSize,
               rows.stripe_pitch * kSize};
     }
@@ -52,6 +62,11 @@ struct Saved {
     return {start, count * rows.pitch / slot_pitch, units * kSize, slot_pitch * kSize};
   }
 };
+
+// With few rows the processor's own prefetching is enough, unless another core has the lines.
+inline int fewest_prefetching_rows(const Plan& plan) {
+  return plan.workers() > 1 ? kPrefetchingRows : NativeTile::kRows;
+}
 
 // For a step's product, whose result has `columns`: prefetch some units of the saved rows, and of
 // the rows of the output or its gradient, that the gates touch next.
@@ -146,8 +161,8 @@ void read_biases(const Stack& stack, int64_t cell, Columns<T> units, T* bias_ih,
   for (int64_t i = 0; i < moved; ++i) bias_ih[i] += std::exchange(bias_hh[i], 0);
 }
 
-// Calls body(unit) on units of core/step.h that cover the rows of a step. The plain variant gets a
-// loop of its own, without the others' branches.
+// Calls body(unit) on units of core/step.h that cover the rows of a step. The plain variant, saved
+// without stripes, gets a loop of its own without the others' branches.
 template <template <class, class, bool> class Unit, class T, class StepRows, class Body>
 FUSED_GRU_INLINE void for_each_unit(const StepRows& rows, const Body& body) {
   const auto loop = [&](auto plain) FUSED_GRU_LAMBDA {
@@ -157,7 +172,8 @@ FUSED_GRU_INLINE void for_each_unit(const StepRows& rows, const Body& body) {
       body(unit);
     });
   };
-  rows.variant.is_plain() ? loop(std::true_type{}) : loop(std::false_type{});
+  rows.variant.is_plain() && !rows.saved.has_stripes() ? loop(std::true_type{})
+                                                       : loop(std::false_type{});
 }
 
 // forward.cpp: writes the layer's output and its part of h_n.

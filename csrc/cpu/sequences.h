@@ -57,15 +57,15 @@ class Sequences {
   int64_t place(int64_t sequence) const { return order_.empty() ? sequence : order_[sequence]; }
 
   // Some sequences' rows of a sequence tensor at one step, from a column on.
-  Rows at_step(const Tensor& tensor, int64_t step, int64_t first, int64_t count,
-               int64_t column) const {
+  FUSED_GRU_INLINE Rows at_step(const Tensor& tensor, int64_t step, int64_t first, int64_t count,
+                                int64_t column) const {
     if (packed_) return {tensor.from(0, first_rows_[step] + first, column), count};
     return in_slab(tensor, step, first, count, column);
   }
 
   // The same in tensor[slab], for a tensor whose middle dimension is the batch.
-  Rows in_slab(const Tensor& tensor, int64_t slab, int64_t first, int64_t count,
-               int64_t column) const {
+  FUSED_GRU_INLINE Rows in_slab(const Tensor& tensor, int64_t slab, int64_t first, int64_t count,
+                                int64_t column) const {
     if (order_.empty()) return {tensor.from(slab, first, column), count};
     return {tensor.from(slab, 0, column), count, order_.data() + first};
   }
@@ -147,11 +147,11 @@ struct Sweep {
 
   // These count positions in the order of the sweep.
   int64_t step(int64_t position) const { return descending ? steps - 1 - position : position; }
-  int64_t alive(int64_t position) const {
+  FUSED_GRU_INLINE int64_t alive(int64_t position) const {
     return std::min(count, sequences.alive(step(position)) - first);
   }
   int64_t first_row(int64_t position) const { return sequences.first_row(step(position)) + first; }
-  Rows rows(const Tensor& tensor, int64_t position, int64_t column) const {
+  FUSED_GRU_INLINE Rows rows(const Tensor& tensor, int64_t position, int64_t column) const {
     return sequences.at_step(tensor, step(position), first, alive(position), column);
   }
 

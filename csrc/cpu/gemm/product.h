@@ -54,6 +54,9 @@ MatrixB<T> by_panels(Matrix<T> panels, int width = kLanes<T>) {
   return {panels.data, width, panels.pitch};
 }
 
+// Tiles of fewer rows have no time to spare for Hints::memory.
+constexpr int kPrefetchingRows = 4;
+
 // What a time loop knows that makes its products faster.
 struct Hints {
   // Walk B from its far end, which the step before left in the cache.

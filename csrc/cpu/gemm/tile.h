@@ -75,12 +75,14 @@ class Tiles {
       const T* a = all_a.data + row * all_a.row_stride;
       const T* b = all_b.data;
       const Matrix<T> result = product.result.from(row, vector * kLanes<T>);
-      if constexpr (kRows >= Format::kRows) {
+      if constexpr (kRows >= kPrefetchingRows) {
         if (Hints* hints = product.hints) {
           unrolled<2>([&](int i) FUSED_GRU_LAMBDA {
             hints->memory[i].fetch(hints->rates[i] * (kSize * kVectorBytes / 16));
           });
         }
+      }
+      if constexpr (kRows >= Format::kRows) {
         unrolled<kRows>([&](int i) FUSED_GRU_LAMBDA {
           __builtin_prefetch(result[i]);
           __builtin_prefetch(result[i] + kVectors * kLanes<T> - 1);
