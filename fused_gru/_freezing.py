@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from . import _kernels, _lowering, _torch_internals
-from ._call import Call
+from ._call import Call, weight_names
 from ._options import set_options
 from .conversion import rebase
 from .modules import GRU, GRUCell
@@ -31,7 +31,7 @@ def copy_for_inference(model: nn.Module) -> nn.Module:
     # Pruning and the like leave tensors with a history in a module, which deepcopy refuses.
     memo: dict[int, Any] = {}
     for module in model.modules():
-        for value in vars(module).values():
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
             for tensor in value if isinstance(value, (list, tuple)) else [value]:
                 if isinstance(tensor, Tensor) and not tensor.is_leaf:
                     memo[id(tensor)] = tensor.detach().clone()
@@ -48,8 +48,7 @@ def live_layers(model: nn.Module) -> list[tuple[str, Any]]:
             GRU if isinstance(layer, nn.GRU) else GRUCell,
             type_before_parametrizations(layer),
         )
-        added = {n for base in kind.__mro__ if base not in ours.__mro__ for n in vars(base)}
-        if own := sorted(n for n in added if n in ("forward", "__call__") or _is_new(n, ours)):
+        if own := _additions(layer, kind, ours):
             problem = f"{kind.__name__} has its own `{own[0]}`, which a frozen layer would lack"
             if layer is model:
                 raise TypeError(problem)
@@ -61,8 +60,15 @@ def live_layers(model: nn.Module) -> list[tuple[str, Any]]:
     return found
 
 
-def _is_new(name: str, base: type) -> bool:
-    return not name.startswith("_") and not hasattr(base, name)
+def _additions(layer: nn.Module, kind: type, ours: type) -> list[str]:
+    """The names of a layer's own `forward`, public methods, tensors and submodules."""
+    defined = {name for base in kind.__mro__ if base not in ours.__mro__ for name in vars(base)}
+    names = {name for name in defined if not (name.startswith("_") or hasattr(ours, name))}
+    names |= {*defined, *vars(layer)} & {"forward", "__call__"}
+    members = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
+    usual = *weight_names(True, "batch"), "parametrizations"
+    names |= {name for name, _ in (*members, *layer.named_children()) if not name.startswith(usual)}
+    return sorted(names)
 
 
 @torch.no_grad()
@@ -125,6 +131,9 @@ def loaded(
     """
     names = [name for name in own if not name.endswith(SCALE)]
     fitting = {n: given[n] for n in names if getattr(given.get(n), "shape", 0) == own[n].shape}
+    for name, tensor in fitting.items():  # a cast of the whole dict makes floats of int8 values
+        if tensor.is_floating_point() and name + SCALE in given:
+            fitting[name] = tensor.float() * given[name + SCALE].float().unsqueeze(1)
     quantized = [name for name, tensor in fitting.items() if not tensor.is_floating_point()]
     for name in quantized:
         scales = given.get(name + SCALE)

@@ -32,7 +32,7 @@ _packed: dict[int, _Packed] = {}  # by the id of the first weight
 
 
 def packed(call: Call, scales: list[Tensor]) -> Any:
-    """The call's matrices as the kernels read them. They are packed again if a tensor changes."""
+    """The call's matrices as the kernels read them. An edit that autograd sees packs them anew."""
     tensors = (*call.weights, *scales)
     key = _kernels.cpu, call.bidirectional, *map(id, tensors), *versions(tensors)
     first, entries = id(tensors[0]), _packed  # at exit, a callback may outlive this module's names

@@ -69,7 +69,7 @@ class Stream:
         """Zeroes the state of all sequences, or of those where `mask`, of shape (B,), is true."""
         if mask is None:
             return self._native.reset([True] * self.batch)
-        flags = torch.as_tensor(mask)
+        flags = torch.as_tensor(mask, device="cpu")
         if flags.shape != (self.batch,):
             raise ValueError(f"mask must have shape ({self.batch},), got {tuple(flags.shape)}")
         if flags.dtype != torch.bool and not ((flags == 0) | (flags == 1)).all():

@@ -1,6 +1,7 @@
 """Layers for inference on the CPU, whose weights are packed once."""
 
 import os
+import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +21,7 @@ def freeze(model: nn.Module, weights: torch.dtype | None = None) -> Any:
 
     The copy is in eval mode, and none of its parameters needs a gradient. `weights` is
     torch.float32, torch.float16, torch.bfloat16 or torch.int8; by default each layer keeps its own
-    dtype. Biases, sums and the state stay in float32.
+    dtype. Biases, sums and the state within a call stay in float32.
     """
     _freezing.check_dtype(weights)
     copy = _freezing.copy_for_inference(model)
@@ -81,6 +82,14 @@ class _Frozen(_options.HasOptions):
     def reset_parameters(self) -> None:
         """A frozen layer has none."""
 
+    @torch.inference_mode(False)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Tensors from inference mode would hide their edits from the packed copy."""
+        super().__setstate__(state)
+        for name, tensor in self.named_buffers(recurse=False):
+            if tensor.is_inference():
+                setattr(self, name, tensor.clone())
+
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError("TorchScript cannot compile a frozen layer; use torch.export")
 
@@ -134,6 +143,11 @@ class _Frozen(_options.HasOptions):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         """Which matrices are int8 depends on their values, so the dict decides the buffers."""
         own = dict(self.named_buffers(recurse=False, remove_duplicate=False))
+        if any(tensor.is_shared() for tensor in own.values() if tensor.is_cpu):
+            message = (
+                "a frozen layer loads into new memory, so other processes keep the old weights"
+            )
+            warnings.warn(message, stacklevel=2)
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         tensors, self.weights = _freezing.loaded(own, given, self.weights)
         self._fused_gru_store(tensors)

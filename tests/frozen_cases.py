@@ -73,7 +73,7 @@ def results(case, layer, dtype=torch.float32):
 
 
 @st.composite
-def frozen_cases(draw, largest=(7, 19, 80, 70)):
+def frozen_cases(draw, largest=(7, 19, 150, 70)):
     case = draw(cases(variants=True, largest=largest))
     case.training, case.dtype = False, torch.float32
     case.hidden += case.hidden < 3

@@ -58,8 +58,8 @@ def from_c(frozen, input, folder, language="c99"):
 )
 def test_a_header_gives_the_bits_of_python(monkeypatch, tmp_path, weights, options):
     backends.install(getattr(_cpu, _cpu.best("")), monkeypatch)
-    layer = prune_blocks(fused_gru.GRU(64, 72, 2, **options), 0.3 if "norm" in options else 1)
-    frozen, input = freeze(layer, weights), torch.randn(4, 3, 64)
+    layer = prune_blocks(fused_gru.GRU(128, 72, 2, **options), 0.3 if "norm" in options else 1)
+    frozen, input = freeze(layer, weights), torch.randn(4, 3, 128)
     expected = frozen(input)[0] if layer.bidirectional else frozen.stream(3)(input)
     assert torch.equal(from_c(frozen, input, tmp_path), expected)
 

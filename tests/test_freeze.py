@@ -21,8 +21,8 @@ from fused_gru import FrozenGRU, FrozenGRUCell, _frozen_calls, freeze
 class Model(nn.Module):
     def __init__(self, gru=None):
         super().__init__()
-        self.before, self.cell = nn.Linear(5, 64), nn.GRUCell(72, 8)
-        self.gru = gru or nn.GRU(64, 72, 2, batch_first=True, dropout=0.5)
+        self.before, self.cell = nn.Linear(5, 128), nn.GRUCell(72, 8)
+        self.gru = gru or nn.GRU(128, 72, 2, batch_first=True, dropout=0.5)
 
     def forward(self, input):
         self.gru.flatten_parameters()
@@ -100,6 +100,37 @@ def test_hooks_and_attributes_stay():
     assert_close(frozen(input), layer(input))
 
 
+def test_a_layer_with_additions_of_its_own_is_left():
+    for name, value in ("forward", print), ("h0", nn.Parameter(torch.ones(4))), ("act", nn.ReLU()):
+        setattr(layer := nn.GRU(3, 4), name, value)
+        with pytest.raises(TypeError, match=f"its own `{name}`"):
+            freeze(layer)
+
+
+def test_a_model_may_hold_a_state_with_a_history():
+    model = Model()
+    model.register_buffer("last", model(torch.randn(3, 9, 5)))
+    assert torch.equal(freeze(model).last, model.last)
+
+
+def test_a_dict_that_was_cast_keeps_its_scales():
+    frozen, other = (freeze(nn.GRU(128, 72), torch.int8) for _ in range(2))
+    other.load_state_dict({name: tensor.float() for name, tensor in frozen.state_dict().items()})
+    assert_close(other.state_dict(), frozen.state_dict())
+
+
+def test_edits_in_inference_mode_and_in_shared_memory():
+    layer, input = nn.GRUCell(4, 6), torch.randn(3, 4)
+    with torch.inference_mode():
+        frozen = copy.deepcopy(freeze(nn.GRUCell(4, 6)))
+        frozen(input)
+        for name, tensor in frozen.named_buffers():
+            tensor.copy_(getattr(layer, name))
+        assert_close(frozen(input), layer(input))
+    with pytest.warns(UserWarning, match="other processes keep the old weights"):
+        frozen.share_memory().load_state_dict(layer.state_dict())
+
+
 def test_subclasses():
     class Initialised(nn.GRU):
         def reset_parameters(self):
@@ -113,18 +144,18 @@ def test_subclasses():
     with pytest.raises(TypeError, match="Doubled has its own `forward`"):
         freeze(Doubled(3, 4))
     with pytest.warns(UserWarning, match="leaves gru as it is"):
-        fast = freeze(Model(Doubled(64, 72)))
+        fast = freeze(Model(Doubled(128, 72)))
     assert type(fast.gru) is Doubled and type(fast.cell) is FrozenGRUCell
 
 
 @pytest.mark.parametrize("weights", FORMATS, ids=str)
 def test_stored_layers_hold_plain_tensors(weights):
-    layer, input = fused_gru.GRU(64, 72, 2, reset_after=False), torch.randn(5, 2, 64)
+    layer, input = fused_gru.GRU(128, 72, 2, reset_after=False), torch.randn(5, 2, 128)
     frozen = freeze(layer, weights)
     state = reloaded(frozen.state_dict())
     assert (state["weight_hh_l1"].dtype, state["weight_hh_l1"].shape) == (weights, (216, 72))
     assert ("weight_hh_l1_scale" in state) == (weights == torch.int8)
-    loaded = freeze(fused_gru.GRU(64, 72, 2, reset_after=False), weights)
+    loaded = freeze(fused_gru.GRU(128, 72, 2, reset_after=False), weights)
     assert not torch.equal(loaded(input)[0], frozen(input)[0])
     loaded.load_state_dict(state)
     with torch.inference_mode():
@@ -132,23 +163,23 @@ def test_stored_layers_hold_plain_tensors(weights):
     for other in loaded, reloaded(frozen), copy.deepcopy(frozen), freeze(frozen), in_inference_mode:
         assert torch.equal(other(input)[0], frozen(input)[0]) and repr(other) == repr(frozen)
     with pytest.raises(RuntimeError, match="options_reset_after_False"):
-        freeze(nn.GRU(64, 72, 2), weights).load_state_dict(state)
+        freeze(nn.GRU(128, 72, 2), weights).load_state_dict(state)
 
 
 @pytest.mark.parametrize("start", [torch.int8, torch.float32], ids=str)
 def test_a_dict_decides_which_matrices_are_int8(start):
-    uneven, input = nn.GRU(64, 72), torch.randn(5, 2, 64)
+    uneven, input = nn.GRU(128, 72), torch.randn(5, 2, 128)
     with torch.no_grad():
         uneven.weight_ih_l0[:, 0] *= 100
-    frozen = [freeze(layer, torch.int8) for layer in (uneven, nn.GRU(64, 72))]
+    frozen = [freeze(layer, torch.int8) for layer in (uneven, nn.GRU(128, 72))]
     assert [layer.weight_ih_l0.dtype for layer in frozen] == [torch.float16, torch.int8]
-    other = freeze(nn.GRU(64, 72), start)
+    other = freeze(nn.GRU(128, 72), start)
     for source, state in *((f, f.state_dict()) for f in frozen), (frozen[0], uneven.state_dict()):
         other.load_state_dict(state)
         same_state(other.state_dict(), source.state_dict())
         assert torch.equal(other(input)[0], source(input)[0])
     with pytest.raises(RuntimeError, match="size mismatch"):
-        other.load_state_dict(freeze(nn.GRU(64, 73), torch.int8).state_dict())
+        other.load_state_dict(freeze(nn.GRU(128, 73), torch.int8).state_dict())
     state = frozen[1].state_dict()
     del state["weight_hh_l0_scale"]
     with pytest.raises(RuntimeError, match="a scale for each row"):
@@ -178,7 +209,7 @@ def test_weights_are_packed_once_and_again_after_a_change(kernels, monkeypatch):
 
 
 def test_a_cast_keeps_the_format():
-    frozen = freeze(nn.GRU(64, 72), torch.int8)
+    frozen = freeze(nn.GRU(128, 72), torch.int8)
     before = copy.deepcopy(frozen.state_dict())
     same_state(frozen.half().double().state_dict(), before)
 
@@ -199,23 +230,23 @@ def test_ordinary_inputs():
 @pytest.mark.parametrize(
     ("arguments", "kind", "words"),
     [
-        ([torch.ones(3, 2, 63)], RuntimeError, "input_size"),
-        ([torch.ones(1, 3, 2, 64)], ValueError, "2D or 3D"),
-        ([torch.ones(3, 2, 64), torch.ones(1, 3, 72)], RuntimeError, "hidden size"),
-        ([torch.ones(3, 2, 64).double()], ValueError, "input is torch.float64"),
-        ([torch.ones(3, 2, 64), torch.ones(1, 2, 72).long()], ValueError, "hx is torch.int64"),
-        ([torch.ones(3, 2, 64, device="meta")], RuntimeError, "runs on the CPU"),
-        ([torch.ones(3, 2, 64, requires_grad=True)], RuntimeError, "no gradients"),
-        ([torch.ones(3, 2, 64), None, [4, 1]], ValueError, "lengths"),
+        ([torch.ones(3, 2, 127)], RuntimeError, "input_size"),
+        ([torch.ones(1, 3, 2, 128)], ValueError, "2D or 3D"),
+        ([torch.ones(3, 2, 128), torch.ones(1, 3, 72)], RuntimeError, "hidden size"),
+        ([torch.ones(3, 2, 128).double()], ValueError, "input is torch.float64"),
+        ([torch.ones(3, 2, 128), torch.ones(1, 2, 72).long()], ValueError, "hx is torch.int64"),
+        ([torch.ones(3, 2, 128, device="meta")], RuntimeError, "runs on the CPU"),
+        ([torch.ones(3, 2, 128, requires_grad=True)], RuntimeError, "no gradients"),
+        ([torch.ones(3, 2, 128), None, [4, 1]], ValueError, "lengths"),
     ],
 )
 def test_bad_calls(arguments, kind, words):
     with pytest.raises(kind, match=words):
-        freeze(nn.GRU(64, 72), torch.int8)(*arguments)
+        freeze(nn.GRU(128, 72), torch.int8)(*arguments)
 
 
 def test_bad_arguments_of_freeze():
-    layer = nn.GRU(64, 72)
+    layer = nn.GRU(128, 72)
     for arguments, kind, words in [
         (("model",), TypeError, "nn.Module"),
         ((layer, torch.int32), ValueError, "weights must be one of"),
@@ -230,17 +261,17 @@ def test_bad_arguments_of_freeze():
             layer.weight_hh_l0[0, 0] = value
         with pytest.raises(ValueError, match="cannot freeze gru: weight_hh_l0"):
             freeze(Model(layer), weights)
-    frozen = freeze(nn.GRU(64, 72), torch.int8)
+    frozen = freeze(nn.GRU(128, 72), torch.int8)
     frozen.weight_hh_l0[0, 0] = -128
     with pytest.raises(ValueError, match="between -127 and 127"):
-        frozen(torch.ones(1, 64))
+        frozen(torch.ones(1, 128))
     with pytest.raises(RuntimeError, match=r"use torch\.export"):
         torch.jit.script(frozen)
 
 
 def test_threads_share_a_layer():
-    frozen = freeze(nn.GRU(64, 96, 2), torch.int8)
-    inputs = [torch.randn(20, 1 + i, 64) for i in range(8)] * 10
+    frozen = freeze(nn.GRU(128, 96, 2), torch.int8)
+    inputs = [torch.randn(20, 1 + i, 128) for i in range(8)] * 10
     expected = [frozen(input)[0] for input in inputs]
     unpacked = copy.deepcopy(frozen)
     with ThreadPoolExecutor(4) as pool:
@@ -250,7 +281,7 @@ def test_threads_share_a_layer():
 
 @pytest.mark.parametrize("weights", [torch.float16, torch.int8], ids=str)
 def test_it_exports_as_one_operator(kernels, weights, tmp_path):
-    fast = freeze(Model(fused_gru.GRU(64, 72, 2, batch_first=True, residual=True)), weights)
+    fast = freeze(Model(fused_gru.GRU(128, 72, 2, batch_first=True, residual=True)), weights)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("steps")}
     program = torch.export.export(fast, (torch.randn(3, 9, 5),), dynamic_shapes=[sizes])
     targets = [str(node.target) for node in program.run_decompositions().graph.nodes]
@@ -264,11 +295,11 @@ def test_it_exports_as_one_operator(kernels, weights, tmp_path):
 
 
 def test_compilers_and_modes_see_the_operator():
-    frozen, input = freeze(nn.GRU(64, 72), torch.int8), torch.randn(5, 2, 64)
+    frozen, input = freeze(nn.GRU(128, 72), torch.int8), torch.randn(5, 2, 128)
     compiled = torch.compile(frozen, fullgraph=True, backend="aot_eager")
     with FlopCounterMode(display=False) as counter:
         counted = frozen(input)
-    assert counter.get_total_flops() == 2 * 10 * 216 * 136
+    assert counter.get_total_flops() == 2 * 10 * 216 * 200
     for found in compiled(input), counted, torch.jit.trace(frozen, input)(input):
         assert_close(found, frozen(input), rtol=0, atol=0)
     call = frozen._fused_gru_call(input)

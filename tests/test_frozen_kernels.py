@@ -57,7 +57,7 @@ def test_int8_with_any_option_and_plan(int8_backend, case, plan):
 
 @pytest.mark.parametrize("density", [1, 0.3, 0.02])
 @pytest.mark.parametrize(
-    "shape", [(1, 64, 64), (3, 67, 77), (13, 130, 100), (70, 64, 129), (2, 4200, 65)], ids=str
+    "shape", [(1, 64, 64), (3, 131, 77), (13, 130, 100), (70, 128, 129), (2, 4200, 65)], ids=str
 )
 def test_int8_matches_a_model_of_its_rounding(int8_backend, shape, density):
     batch, inputs, hidden = shape
@@ -87,7 +87,7 @@ def test_int8_sums_never_saturate(int8_backend, sign):
 
 
 def test_int8_agrees_on_all_instruction_sets(monkeypatch):
-    frozen, input = freeze(torch.nn.GRU(70, 82), torch.int8), torch.randn(1, 9, 70)
+    frozen, input = freeze(torch.nn.GRU(134, 82), torch.int8), torch.randn(1, 9, 134)
     hx, found = torch.randn(1, 9, 82), []
     for module in map(backends.cpu_module, backends.CPU_BACKENDS):
         monkeypatch.setattr(_kernels, "cpu", module)
@@ -100,9 +100,9 @@ def test_int8_agrees_on_all_instruction_sets(monkeypatch):
 
 @pytest.mark.parametrize("weights", FORMATS, ids=str)
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-@pytest.mark.parametrize("column", [0, 17, 66])
+@pytest.mark.parametrize("column", [0, 17, 130])
 def test_nan_stays_in_its_sequence(int8_backend, weights, bad, column):
-    frozen, input = freeze(torch.nn.GRU(67, 72, 2), weights), torch.randn(5, 9, 67)
+    frozen, input = freeze(torch.nn.GRU(131, 72, 2), weights), torch.randn(5, 9, 131)
     clean = frozen(input)[0]
     input[2, 4, column] = bad
     output = frozen(input)[0]
@@ -114,10 +114,10 @@ def test_nan_stays_in_its_sequence(int8_backend, weights, bad, column):
 
 @pytest.mark.parametrize("size", [0, 1e-37, 1e-20, 1e20, 3e38])
 def test_int8_takes_rows_of_any_size(int8_backend, size):
-    cell = torch.nn.GRUCell(64, 32)
+    cell = torch.nn.GRUCell(128, 32)
     with torch.no_grad():
         cell.weight_ih /= min(max(size, 1e-20), 1e30)
-    input = (torch.rand(3, 64) * 2 - 1) * size
+    input = (torch.rand(3, 128) * 2 - 1) * size
     input[1] = size  # a row with no range at all
     with torch.no_grad():
         exact = cell.double()(input.double())
@@ -129,7 +129,8 @@ def test_int8_takes_rows_of_any_size(int8_backend, size):
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
-        (torch.ones(64), torch.int8),
+        (torch.ones(128), torch.int8),
+        (torch.ones(127), torch.float16),
         (torch.logspace(-1, 1, 63), torch.float32),
         (torch.logspace(-2, 2, 128), torch.float16),
         (torch.logspace(-4, 6, 128), torch.float32),
@@ -149,8 +150,28 @@ def test_int8_keeps_small_features(sizes, dtype):
         assert decibels(frozen(input)[0], layer(input)[0]) > 38
 
 
+@pytest.mark.parametrize("density", [1, 0.25])
+def test_int8_keeps_the_small_values_beside_a_large_one(int8_backend, density):
+    layer = prune_blocks(torch.nn.GRU(203, 64), density)
+    input = torch.randn(12, 5, 203)
+    # The bias makes up for a feature near 300, which only some sequences have.
+    input[:, ::2, 7] += 300
+    frozen = freeze(layer, torch.int8)
+    assert frozen.weight_ih_l0.dtype == torch.int8
+    frozen.bias_ih_l0 -= 300 * matrices(frozen)["weight_ih_l0"][0][:, 7].float()
+    with torch.no_grad():
+        exact = live_twin(frozen)(input.double())[0]
+    stream = frozen.stream(5)
+    stepped = torch.stack([stream(frame) for frame in input])
+    for output in frozen(input)[0], frozen(input[:1])[0], stepped:
+        assert decibels(output[:, ::2], exact[: len(output), ::2]) > 45
+    input[::3, :, 7] = 0
+    whole, cut = frozen.stream(5), frozen.stream(5)
+    assert torch.equal(whole(input), torch.stack([cut(frame) for frame in input]))
+
+
 def test_int8_weights_are_the_nearest_levels():
-    layer = torch.nn.GRU(64, 64)
+    layer = torch.nn.GRU(128, 64)
     with torch.no_grad():
         layer.weight_hh_l0[5] = 0
     for name, (rounded, _) in matrices(freeze(layer, torch.int8)).items():

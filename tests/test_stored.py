@@ -50,3 +50,16 @@ def test_exported_programs(kernels, format, name, index):
         assert kernels.passes["forward"] > 0
         found, expected = outcome(module, longer), outcome(case["module"], longer)
         assert_same((found[0], found[1][0]), (expected[0], expected[1][0]))
+
+
+def test_frozen_layers_and_streams():
+    case = stored("format-2-frozen.pt")
+    input, (output, _) = case["input"], case["results"]
+    built = fused_gru.freeze(fused_gru.GRU(3, 64, reset_after=False, coupled_gates=True))
+    built.load_state_dict(case["state"])
+    modules = [case["module"], built]
+    if torch.__version__ >= "2.13":
+        modules.append(torch.export.load(DATA / "format-2-frozen.pt2").module())
+    for module in modules:
+        torch.testing.assert_close(module(input), case["results"])
+    torch.testing.assert_close(case["stream"](input[1]), output[1])

@@ -25,7 +25,7 @@ def frozen():
 
 @settings(max_examples=60)
 @given(
-    frozen_cases(largest=(45, 19, 80, 120)),
+    frozen_cases(largest=(45, 19, 150, 120)),
     st.sampled_from(FORMATS),
     st.none() | plans,
     st.lists(st.integers(0, 45), max_size=4),
@@ -55,7 +55,7 @@ def test_chunks_change_no_bit(cpu_backend, case, weights, plan, cuts, density):
 @pytest.mark.parametrize("weights", FORMATS, ids=str)
 @pytest.mark.parametrize("batch", [1, 40])
 def test_threads_change_no_bit_between_short_and_long_calls(weights, batch):
-    layer, input = freeze(nn.GRU(64, 256, 4), weights), torch.randn(300, batch, 64)
+    layer, input = freeze(nn.GRU(128, 256, 4), weights), torch.randn(300, batch, 128)
     stream = layer.stream(batch, threads=2)
     whole = stream(input)
     stream.reset()
@@ -89,7 +89,13 @@ def test_numpy_arrays_and_out(frozen):
     stream, input = frozen.stream(3), torch.randn(4, 3, 5)
     expected, array = stream(input), input.numpy()
     read_only = np.frombuffer(b"\0" + array.tobytes(), np.float32, offset=1).reshape(array.shape)
-    for given_input in array, np.asfortranarray(array), array[::-1].copy()[::-1], read_only:
+    for given_input in (
+        array,
+        np.asfortranarray(array),
+        array[::-1].copy()[::-1],
+        read_only,
+        memoryview(array),
+    ):
         stream.reset()
         output = stream(given_input)
         assert type(output) is np.ndarray and np.array_equal(output, expected)

@@ -11,7 +11,8 @@ Dtype narrowest_dtype(const float* weights, int64_t rows, int64_t inputs, bool t
   if (inputs < 64 || inputs > kMaxInt8Inputs) return Dtype::float32;
   if (!takes_features) return Dtype::int8;
 
-  // Training gives large features small weights, so the columns tell how far the features differ.
+  // A short vector is likely to hold raw features. In a longer one, columns of very different sizes
+  // give them away, where training has made up for the sizes of the features.
   std::vector<double> norms(inputs);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t k = 0; k < inputs; ++k) norms[k] += std::pow(double{weights[row * inputs + k]}, 2);
@@ -19,10 +20,10 @@ Dtype narrowest_dtype(const float* weights, int64_t rows, int64_t inputs, bool t
   for (double& norm : norms) norm = std::sqrt(norm);
   std::sort(norms.begin(), norms.end());
   const double least = norms.front(), median = norms[inputs / 2], most = norms.back();
-  if (most <= 8 * median && median <= 8 * least) return Dtype::int8;
+  if (inputs >= 128 && most <= 8 * median && median <= 8 * least) return Dtype::int8;
 
   // float16 has all its digits from 2^-14 to 65504.
-  const double least_nonzero = *std::upper_bound(norms.begin(), norms.end(), 0.0);
+  const double least_nonzero = most > 0 ? *std::upper_bound(norms.begin(), norms.end(), 0.0) : 0;
   const bool fits = most <= 65504 && least_nonzero >= 0x1p-14 * std::sqrt(rows);
   return fits ? Dtype::float16 : Dtype::float32;
 }

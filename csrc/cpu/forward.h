@@ -27,7 +27,7 @@ class ForwardSlice {
     Shared(Scratch& scratch, const Plan& plan, const ForwardWork<T>& work) {
       const Forward& pass = work.pass;
       masked[0] = scratch.matrix<T>(plan.sequences, pass.hidden);
-      // A lone step writes some units while it still reads the others, as slices do.
+      // Slices write some units while the others are still read, and so does lone_step.cpp.
       masked[1] = plan.slices > 1 || plan.sequences == 1
                       ? scratch.matrix<T>(plan.sequences, pass.hidden)
                       : masked[0];
@@ -103,9 +103,10 @@ class ForwardSlice {
         read_rows(sweep.rows(layer_.input, position, 0), layer_.inputs(), inputs_.from(row, 0));
       });
     }
-    Hints for_streams{.in_order = true};
-    weight_ih_.apply(inputs_, block.rows, 0, gates_, {bias_ih_, 0},
-                     projected_.from(block.first_row, 0), pass_.prepacked ? &for_streams : nullptr);
+    // A stream of frozen weights must give the same bits however many steps a block has.
+    Hints frozen{.in_order = true};
+    weight_ih_.project(inputs_, block.rows, layer_.index == 0, {bias_ih_, 0},
+                       projected_.from(block.first_row, 0), pass_.prepacked ? &frozen : nullptr);
   }
 
   // Asks for the other slices' columns of the state that a step multiplies.
@@ -232,7 +233,7 @@ class ForwardSlice {
     if (variant_.scales_state) publish_scaled(sweep, position + 1);
   }
 
-  // Inlined, it would cost the other steps their registers.
+  // Inlined into `step`, this makes the compiler spill registers in the loop over many sequences.
   __attribute__((noinline)) void step_alone(const Sweep& sweep, int64_t position, int64_t row) {
     take_lone_steps(sweep, position, row, 1, own(shared_.masked[~position & 1]));
     write_output(sweep, position);

@@ -10,15 +10,15 @@ namespace fused_gru::cpu::FUSED_GRU_ISA {
 
 template <class T>
 struct LoneSteps {
-  // Those of the first step, with a row of input terms for each step. Several steps must have all
-  // the units, and save nothing.
+  // The first step's matrices. Each later step takes the next row of the input terms. Several steps
+  // at once must have all the units, and save nothing.
   ForwardRows<T> rows;
   int64_t count;
   Matrix<T> panels;     // of weight_hh, from the first of these units on
   int64_t gate_panels;  // from one gate to the next
   int64_t k;
   T* operand;        // (k): the state of all units before the first step
-  Matrix<T> states;  // (count, units): the results, which may replace the input terms of r
+  Matrix<T> states;  // (count, units): the results; they may overwrite the input terms
   bool backwards;    // for the first step: see Hints
 };
 

@@ -44,7 +44,7 @@ class SingleStepSlice {
       of_state_->load(pass_.prepacked->cells[layer].weight_hh);
       of_state_->apply(previous_, batch, 0, pass_.gates(), {}, recurrent_terms_);
       of_below.load(pass_.prepacked->cells[layer].weight_ih);
-      of_below.apply(below, batch, 0, pass_.gates(), {bias_ih_, 0}, input_terms_);
+      of_below.project(below, batch, layer == 0, {bias_ih_, 0}, input_terms_);
     } else {
       affine(previous_, hidden, weights.weight_hh, nullptr, recurrent_terms_);
       affine(below, layer == 0 ? pass_.inputs : hidden, weights.weight_ih, bias_ih_, input_terms_);

@@ -45,7 +45,7 @@ class LayerStream final : public Stream {
           run_job(team, &workers.slices()[first], job, sequences_, plan_.plan);
         }
       };
-      // One thread gives the same bits as the plan's teams.
+      // A short call does the work of all teams on this thread, which gives the same bits.
       const bool launches = pass_.steps >= plan_.steps_for_threads;
       workers_[0].run(sequences_, 1, run, launches);
       std::swap(pass_.h0, pass_.h_n);

@@ -49,6 +49,7 @@ class Array {
     }
   }
 
+  const char* format() const { return view_.format; }
   bool is_tensor() const { return !held_; }
   int64_t stride(int axis) const { return argument.tensor.stride[3 - argument.rank + axis]; }
 
@@ -135,7 +136,7 @@ py::object BoundStream::process(py::handle input_object, py::object out) {
     if (out.is_none()) {
       static const py::handle empty =
           py::object(py::module_::import("numpy").attr("empty")).release();
-      out = empty(shape_of(result), input_object.attr("dtype"));
+      out = empty(shape_of(result), input.format());
     }
     const Argument& room = output.emplace(out, "out", true).argument;
     check_dtype(room, "out");

@@ -21,6 +21,8 @@ namespace {
 
 using namespace int8;
 
+constexpr float kLeastReach = 1e-30f;  // from the middle of a row to its ends; keeps 1 / it finite
+
 // The lowest byte of each lane.
 FUSED_GRU_INLINE void store_bytes(void* to, Integers lanes) {
 #if defined(FUSED_GRU_AVX512)
@@ -34,7 +36,8 @@ FUSED_GRU_INLINE void store_bytes(void* to, Integers lanes) {
 #endif
 }
 
-// Between the bits of floats and integers in the same order, with NaN beyond the infinities.
+// Turns the bits of floats into integer keys that compare as the floats do, or such keys back. NaN
+// lies beyond the infinities, so the largest or smallest key of a row shows whether it has one.
 template <class Bits>
 FUSED_GRU_INLINE Bits ordered(Bits bits) {
   return bits ^ (bits >> 31 & 0x7fffffff);
@@ -82,7 +85,7 @@ FUSED_GRU_INLINE void quantize_band(Matrix<float> from, int64_t columns, Matrix<
   // Flipping all bits of a key negates its float. Halving first keeps the sums from overflowing.
   const Register halves = (Register)ordered(largest_lanes<2 * kRows>(extremes)) / 2;
   const Register high = S::deal<1, 0>(halves, halves), minus_low = S::deal<1, 1>(halves, halves);
-  const Register reach = S::clamp(high + minus_low, 1e-30f, INFINITY), factor = 127 / reach;
+  const Register reach = S::clamp(high + minus_low, kLeastReach, INFINITY), factor = 127 / reach;
   const Register middle = (high - minus_low) + (reach - reach);  // NaN with an infinity
   unrolled<kRows>([&](auto i) FUSED_GRU_LAMBDA {
     constexpr int kLane = i / 2 * 4 + i % 2;  // where `deal` has put row i
@@ -112,7 +115,8 @@ constexpr Gemm<float> kGemm{.group = kGroup,
                             .trailer = kTrailer,
                             .multiply = Tiles<Format>::multiply,
                             .pack_panel = pack_panel,
-                            .convert_along = quantize_rows<Format::kOffset>};
+                            .convert_along = quantize_rows<Format::kOffset>,
+                            .keep_remainders = keep_remainders<Format::kOffset>};
 
 }  // namespace
 
@@ -126,6 +130,39 @@ void int8::quantize_rows(Matrix<float> from, int64_t rows, int64_t columns, Matr
   for (; i < rows; ++i) quantize_band<kOffset, 1>(from.from(i, 0), columns, to.from(i, 0));
 }
 
+template <int kOffset>
+bool int8::keep_remainders(Matrix<float> values, int64_t rows, int64_t columns,
+                           Matrix<float> operands) {
+  const auto trailer_of = [&](int64_t row) { return operands[row] + ceil_div(columns, kGroup); };
+  const auto raised_level = [&](int64_t row, int k) -> uint8_t {  // q + 128
+    return reinterpret_cast<const uint8_t*>(operands[row])[k] ^ (128 - kOffset);
+  };
+  // A few large values crowd the rest into a few levels. Normally distributed values lie about 35
+  // levels from their mean, on average.
+  constexpr int kLeastSpread = 12;
+  const int count = columns;
+  const auto is_crowded = [&](int64_t row) {
+    int sum = 0, spread = 0;
+    for (int k = 0; k < count; ++k) sum += raised_level(row, k);
+    const uint8_t mean = sum / count;
+    for (int k = 0; k < count; ++k) spread += std::abs(raised_level(row, k) - mean);
+    return spread < kLeastSpread * count && trailer_of(row)[kStep] > kLeastReach;
+  };
+  int64_t first = 0;
+  while (first < rows && !is_crowded(first)) ++first;
+  if (first == rows) return false;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float step = trailer_of(row)[kStep], middle = trailer_of(row)[kMiddle];
+    const bool kept = row >= first && is_crowded(row);
+    for (int k = 0; k < count; ++k) {
+      values[row][k] = kept ? values[row][k] - middle - step * (raised_level(row, k) - 128) : 0;
+    }
+  }
+  return true;
+}
+
+template bool int8::keep_remainders<0>(Matrix<float>, int64_t, int64_t, Matrix<float>);
+template bool int8::keep_remainders<128>(Matrix<float>, int64_t, int64_t, Matrix<float>);
 template void int8::quantize_rows<0>(Matrix<float>, int64_t, int64_t, Matrix<float>);
 template void int8::quantize_rows<128>(Matrix<float>, int64_t, int64_t, Matrix<float>);
 

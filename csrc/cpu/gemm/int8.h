@@ -28,7 +28,8 @@ struct Format : NativeTile {
   using Value = float;
   using Sums = Integers;
   static constexpr int kOffset = kOffsetOfA;
-  static constexpr int64_t kMaxK = INT64_MAX;  // a piece would have no trailer
+  static constexpr int64_t kMaxK =
+      INT64_MAX;  // K is never cut, since the trailers follow all of it
 
   static FUSED_GRU_INLINE Integers broadcast(const float* a) {
     return Integers{} + read_bytes<int32_t>(a);
@@ -114,6 +115,10 @@ using Dot = Pairs;
 // Spreads each row's values over the 255 levels. A row with NaN or an infinity gives NaN results.
 template <int kOffset>
 void quantize_rows(Matrix<float> from, int64_t rows, int64_t columns, Matrix<float> to);
+
+// See Gemm::keep_remainders.
+template <int kOffset>
+bool keep_remainders(Matrix<float> values, int64_t rows, int64_t columns, Matrix<float> operands);
 
 // The four weights of a row at operand `index`, with zeros past its end or the last row.
 inline int32_t operand_of(const Rows& weights, int row, int64_t index, int64_t k) {

@@ -97,6 +97,10 @@ struct Gemm {
   // operand as it is, or if the format is not for backward.
   void (*convert_along)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to) = nullptr;
   void (*convert_down)(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to) = nullptr;
+  // After convert_along, if rounding has lost the small values of some rows: replaces those rows by
+  // what it left out, and the others by zeros, and returns true. Null if it never loses them.
+  bool (*keep_remainders)(Matrix<T> values, int64_t rows, int64_t columns,
+                          Matrix<T> operands) = nullptr;
 
   bool converts() const { return convert_along != nullptr; }
   int64_t operands(int64_t values) const { return group == 1 ? values : ceil_div(values, group); }

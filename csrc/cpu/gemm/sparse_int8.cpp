@@ -85,7 +85,8 @@ template <class Format>
 constexpr Gemm<float> kGemm{.group = kGroup,
                             .multiply = multiply<Format>,
                             .pack_panel = nullptr,
-                            .convert_along = quantize_rows<Format::kOffset>};
+                            .convert_along = quantize_rows<Format::kOffset>,
+                            .keep_remainders = keep_remainders<Format::kOffset>};
 
 // The places of the blocks of a panel's list that are not zero.
 std::vector<Place> places_of(const Rows& weights, int list, int64_t k) {

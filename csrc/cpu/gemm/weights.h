@@ -73,6 +73,18 @@ class ForwardWeights {
     }
   }
 
+  // The same for all gates, on a layer's input. If that comes from outside the stack, its values
+  // may differ so much in size that a second product must add what rounding lost. This overwrites
+  // `a`.
+  void project(Matrix<T> a, int64_t rows, bool is_first_layer, Matrix<T> bias, Matrix<T> result,
+               Hints* hints = nullptr) const {
+    apply(a, rows, 0, matrix_.gates, bias, result, hints);
+    const auto keep_remainders = matrix_.gemm->keep_remainders;
+    if (is_first_layer && keep_remainders && keep_remainders(a, rows, matrix_.k, operands_)) {
+      apply(a, rows, 0, matrix_.gates, result, result, hints);
+    }
+  }
+
   const Prepacked<T>& matrix() const { return matrix_; }
 
   // How many whole vectors of rows go to multiply_across_rows.

@@ -244,10 +244,10 @@ static void check_bad_calls(void) {
 int main(void) {
   for (int weights = FUSED_GRU_FLOAT32; weights <= FUSED_GRU_INT8; ++weights) {
     check_results(1, 1, 65, weights, 1);
-    check_results(11, 67, 77, weights, 1);
+    check_results(11, 131, 77, weights, 1);
   }
-  check_results(1, 64, 72, FUSED_GRU_INT8, 4);
-  check_results(11, 67, 77, FUSED_GRU_INT8, 4);
+  check_results(1, 128, 72, FUSED_GRU_INT8, 4);
+  check_results(11, 131, 77, FUSED_GRU_INT8, 4);
   check_bad_calls();
   printf("%d failed\n", failures);
   return failures > 0;
