@@ -1,5 +1,6 @@
 """The contenders that run in torch, called as a user calls them."""
 
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -132,6 +133,8 @@ def _shipped(row: Row, contender: str, threads: int) -> Run:
             warnings.simplefilter("ignore")  # that it is deprecated
             quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(layer), {nn.GRU})
         return repeating(quantized[0], input, hx)
+    # That limit takes VNNI away from the peers too.
+    fused_gru._kernels.cpu.forbid_int8_dot(os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2")
     frozen = fused_gru.freeze(layer, getattr(torch, contender.removeprefix("frozen-")))
     if row.steps == 1 and not row.bidirectional:
         return repeating(frozen.stream(row.batch, threads), input[0])
