@@ -106,6 +106,13 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const bool bfloat16 = machine.fast_bfloat16 && suits_bfloat16(problem);
   const int64_t longer = bfloat16 && problem.backward && !plan.pipelined ? 2 : 1;
   plan.block_rows = std::max(std::min(longer * wanted, rows), plan.sequences);
+  // int8 products are so fast that their results' trips to L2 show. If the weights stay there, a
+  // block is one step of one tile's rows, whose results stay in L1.
+  const bool int8 = problem.prepacked && problem.prepacked->weight_hh.format >= GemmFormat::int8;
+  if (int8 && plan.team_size() == 1 && 2 * plan.sequences >= machine.tile_rows &&
+      row_bytes * (problem.inputs + problem.hidden) / 4 <= machine.l2_bytes * 3 / 4) {
+    plan.block_rows = plan.sequences = std::min(plan.sequences, machine.tile_rows);
+  }
   // Packing costs as much as a few rows, and more if the copy leaves the cache. bfloat16 needs it.
   const int64_t in_floats = distant && problem.steps == 1 ? 64 : 24;
   plan.prepacked = rows > (bfloat16 ? 11 : in_floats) ||
