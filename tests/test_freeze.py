@@ -265,6 +265,12 @@ def test_bad_arguments_of_freeze():
     frozen.weight_hh_l0[0, 0] = -128
     with pytest.raises(ValueError, match="between -127 and 127"):
         frozen(torch.ones(1, 128))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from this torch")
+def test_it_traces_and_does_not_script():
+    frozen, input = freeze(nn.GRU(128, 72), torch.int8), torch.randn(5, 2, 128)
+    assert_close(torch.jit.trace(frozen, input)(input), frozen(input), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match=r"use torch\.export"):
         torch.jit.script(frozen)
 
@@ -300,7 +306,7 @@ def test_compilers_and_modes_see_the_operator():
     with FlopCounterMode(display=False) as counter:
         counted = frozen(input)
     assert counter.get_total_flops() == 2 * 10 * 216 * 200
-    for found in compiled(input), counted, torch.jit.trace(frozen, input)(input):
+    for found in compiled(input), counted:
         assert_close(found, frozen(input), rtol=0, atol=0)
     call = frozen._fused_gru_call(input)
     torch.library.opcheck(_frozen_calls.frozen_gru, (frozen._fused_gru_scales(), *call))
