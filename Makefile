@@ -1,7 +1,7 @@
 # Development in a checkout. Each target sets up what it needs in .venv; see CONTRIBUTING.md.
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch==2.13.0
+TORCH ?= torch
 WERROR ?= OFF
 
 BIN := $(abspath $(VENV))/bin

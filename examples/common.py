@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import fused_gru
-
-Item = TypeVar("Item")
 
 LAYERS: dict[str, Callable[..., nn.RNNBase]] = {
     "fused": fused_gru.GRU,
@@ -75,7 +73,7 @@ def update(model: nn.Module, optimizer: torch.optim.Optimizer, loss: Tensor, cli
     return loss.item()
 
 
-def progress(items: Iterable[Item], label: str) -> Iterable[Item]:
+def progress[Item](items: Iterable[Item], label: str) -> Iterable[Item]:
     """A bar on a terminal, and nothing in a log file."""
     return tqdm(items, desc=label, leave=False, disable=None)
 

@@ -10,7 +10,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +19,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -54,6 +52,8 @@ _pre_dispatch_modes = _function("_ops._len_torch_dispatch_stack_pre_dispatch", 1
 _graph_task = _function("_C._current_graph_task_id", -1)
 _is_tracing = _function("_C._is_tracing", hasattr(torch.jit, "trace"))
 is_any_autocast_enabled = _function("_C._is_any_autocast_enabled", True)
+# Whether the backward pass that is running was given `retain_graph`.
+keeps_graph = _function("_C._autograd._get_current_graph_task_keep_graph", True)
 # Whether a gradient is one of several at once, as from `is_grads_batched`.
 is_batched_gradient = _function("_C._functorch.is_legacy_batchedtensor", True)
 # Declares one signature of a method to TorchScript.
@@ -185,7 +185,7 @@ def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
-def flop_formula(operator: Any) -> Callable[[Function], Function]:
+def flop_formula[Function: Callable[..., Any]](operator: Any) -> Callable[[Function], Function]:
     """torch's `register_flop_formula`, whose module complains on import if triton is missing."""
     logger = logging.getLogger("torch.utils.flop_counter")
     was_disabled, logger.disabled = logger.disabled, True
@@ -199,7 +199,7 @@ def flop_formula(operator: Any) -> Callable[[Function], Function]:
 # Only torch.compile reads these two marks. Without them it makes more graphs, to the same effect.
 
 
-def never_a_graph(function: Function) -> Function:
+def never_a_graph[Function: Callable[..., Any]](function: Function) -> Function:
     """Dynamo may inline `function`, but a call that is left out of a graph runs wholly eagerly.
 
     Otherwise each helper below a graph break would become a graph of its own. Unlike
@@ -212,7 +212,7 @@ def never_a_graph(function: Function) -> Function:
     return function
 
 
-def constant_in_graphs(function: Function) -> Function:
+def constant_in_graphs[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

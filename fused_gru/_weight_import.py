@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ._onnx import swap_gates
-
-Layer = TypeVar("Layer", bound=nn.GRU)
 
 # For each cell: weight_ih, weight_hh and perhaps bias_ih and bias_hh, with rows z, r, n.
 Cells = list[list[Tensor]]
@@ -44,7 +42,9 @@ def _text(value: Any) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def from_onnx(cls: type[Layer], W: Any, R: Any, B: Any, attributes: dict[str, Any]) -> Layer:
+def from_onnx[Layer: nn.GRU](
+    cls: type[Layer], W: Any, R: Any, B: Any, attributes: dict[str, Any]
+) -> Layer:
     count, _, hidden = _tensor(R, "R", None, None, None).shape
     if count not in (1, 2):
         raise ValueError(f"R must have 1 or 2 directions, got {count}")
@@ -137,7 +137,7 @@ def _keras_cells(weights: Sequence[Any], bias: bool, count: int, reset_after: bo
     return cells
 
 
-def from_keras(
+def from_keras[Layer: nn.GRU](
     cls: type[Layer],
     source: Any,
     num_layers: int | None,
@@ -189,7 +189,7 @@ def from_keras(
     )
 
 
-def _build(cls: type[Layer], cells: Cells, directions: int, **options: Any) -> Layer:
+def _build[Layer: nn.GRU](cls: type[Layer], cells: Cells, directions: int, **options: Any) -> Layer:
     """A layer with copies of the cells' weights. It draws no random numbers."""
     weight_ih, weight_hh, *biases = cells[0]
     layer = cls(

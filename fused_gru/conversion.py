@@ -1,14 +1,12 @@
 """Swapping a model's layers between torch's classes and ours, in place."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from ._options import changed_options, mark_as_leaf, set_options
 from .modules import GRU, GRUCell
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _FUSED: dict[type, type] = {nn.GRU: GRU, nn.GRUCell: GRUCell}
 _TORCH = {fused: original for original, fused in _FUSED.items()}
@@ -29,7 +27,7 @@ def rebase(module: nn.Module, cls: type) -> None:
     module.__class__ = cls
 
 
-def convert(model: Model) -> Model:
+def convert[Model: nn.Module](model: Model) -> Model:
     """Makes every nn.GRU and nn.GRUCell in `model` a fused one, and returns `model`.
 
     The layers stay the same objects, with their parameters, hooks and mode. Subclasses of torch's
@@ -42,7 +40,7 @@ def convert(model: Model) -> Model:
     return model
 
 
-def revert(model: Model) -> Model:
+def revert[Model: nn.Module](model: Model) -> Model:
     """The inverse of `convert`. Where torch lacks an option: ValueError, and no change at all."""
     layers = _layers(model, _TORCH)
     for name, module, _ in layers:

@@ -21,6 +21,7 @@ from twins import (
     assert_same,
     assert_twins_agree,
     loss,
+    needs_script,
     pack,
     randn,
     tensors,
@@ -34,7 +35,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.torch.jit.*deprecated"),
     pytest.mark.filterwarnings("error::torch.jit.TracerWarning"),
 ]
-needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from this torch")
 needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from this torch")
 
 

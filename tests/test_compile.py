@@ -25,7 +25,11 @@ import fused_gru
 from fused_gru import _operators
 from fused_gru._call import DIFFERENTIABLE, Call
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning",
+    # torch causes this one itself, and hides it in a way that an "error" filter defeats.
+    "ignore:The .grad attribute of a Tensor that is not a leaf",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
+from twins import needs_script
 
 import fused_gru
 from fused_gru import FrozenGRU, FrozenGRUCell, _frozen_calls, freeze
@@ -267,7 +268,7 @@ def test_bad_arguments_of_freeze():
         frozen(torch.ones(1, 128))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from this torch")
+@needs_script
 def test_it_traces_and_does_not_script():
     frozen, input = freeze(nn.GRU(128, 72), torch.int8), torch.randn(5, 2, 128)
     assert_close(torch.jit.trace(frozen, input)(input), frozen(input), rtol=0, atol=0)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from onnx.backend.test.case.node import gru as onnx_cases
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from twins import OPTIONS, STACK, Model, Ragged, Scaled, tensors, twins, variant
+from twins import OPTIONS, STACK, Model, Ragged, Scaled, needs_script, tensors, twins, variant
 
 import fused_gru
 
@@ -95,6 +95,7 @@ class Carried(Model):
 
 @pytest.mark.parametrize("options", [{"bias": False}, STACK | {"batch_first": True}], ids=str)
 @pytest.mark.parametrize("carries", [False, True])
+@needs_script
 def test_a_scripted_model_goes_on_to_standard_nodes(options, carries):
     ours, theirs = map(Carried if carries else Model, twins(dtype=torch.float32, **options))
     layer = ours.layer

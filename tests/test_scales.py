@@ -16,6 +16,7 @@ from twins import (
     assert_agrees_with_eager,
     assert_same,
     assert_twins_agree,
+    needs_script,
     outcome,
     pack,
     randn,
@@ -231,7 +232,7 @@ def test_exported_for_every_size(kernels):
 
 
 @pytest.mark.filterwarnings("ignore:.torch.jit.*deprecated")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from this torch")
+@needs_script
 @pytest.mark.parametrize("training", [False, True])
 def test_scripted(training):
     model = Scaled(variant(**STACK, zoneout=0.25, nonlinearity="relu")).train(training)

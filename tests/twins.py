@@ -5,12 +5,15 @@ In float64, so that a tolerance far below any mistake is still far above roundin
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import fused_gru
+
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from this torch")
 
 STACK = {"num_layers": 2, "bidirectional": True}
 OPTIONS = [
