@@ -4,17 +4,19 @@
 """
 
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _gpu_check
-from ._call import Call
+from ._call import Call, is_standard
 from ._torch_internals import constant_in_graphs
 
 NOT_BUILT = "this build has no CUDA kernels"
@@ -31,6 +33,14 @@ def allows_tf32(call: Call) -> bool:
     return True
 
 
+Verdict = dict[str, str]  # the families that have failed the self-check, and how
+
+
+@cache
+def _choices(module: Any, *arguments: Any) -> Any:
+    return module.Choices(*arguments)
+
+
 @dataclass
 class Kernels:
     """The extension module as a backend of _kernels.py.
@@ -40,14 +50,24 @@ class Kernels:
     """
 
     module: Any
+    # For each device and dtype that has had its self-check.
+    failed: dict[tuple[torch.device, torch.dtype], Verdict] = field(default_factory=dict)
     # For the self-check, the tests and tuning.
-    family: str = ""  # "step", "block" or "grid", wherever that fits
-    processors: int = 0  # plan for no more multiprocessors than these
+    family: str = ""  # one of module.families, wherever that fits
+    processors: int = 0  # the most multiprocessors that a grid may take
+    shape: int = -1  # the only one of module.tile_shapes
+    sequences: int = 0  # of a team of blocks
     tf32: bool | None = None  # in place of torch's flags
+    takes_all: bool = False  # whether no call goes to cuDNN, as with a `family`
 
     def read(self, call: Call) -> Any:
         found = self.module.read(call)
-        return found if isinstance(found, str) else (call, found)
+        if isinstance(found, str):
+            return found
+        # The planner avoids the other failed families, but some calls have only this one.
+        if "step" in self._failed(call) and "step" in self.families((call, found)):
+            return "the step family failed its self-check"
+        return call, found
 
     def read_backward(self, call: Call, *arguments: Any) -> Any:
         found = self.module.read_backward(call, *arguments)
@@ -65,25 +85,49 @@ class Kernels:
     def explain(self, descriptor: Any, training: bool) -> str:
         return str(self._run(self.module.explain, *descriptor, training))
 
+    def why_not(self, descriptor: Any, training: bool) -> str | None:
+        """Why a call that the kernels take should go to torch's own GRU, if it should."""
+        call, found = descriptor
+        if self.family or self.takes_all or not is_standard(call):
+            return None
+        if call.cell:
+            reason = "torch's own cell takes as few launches, from C++"
+        else:
+            reason = self.module.why_cudnn(found, training, *self._settings(call))
+        if not reason or not torch.backends.cudnn.enabled:
+            return None
+        # Only our kernels promise to repeat bit for bit.
+        return None if torch.are_deterministic_algorithms_enabled() else reason
+
+    def families(self, descriptor: Any) -> set[str]:
+        """Those that the two passes would run."""
+        return set(re.findall(r"ward: (\w+)", self.explain(descriptor, True)))
+
+    def _failed(self, call: Call) -> Verdict:
+        return self.failed.get((call.input.device, call.input.dtype), {})
+
+    def _settings(self, call: Call) -> tuple[bool, Any]:
+        forced = self.family, self.processors, self.shape, self.sequences
+        choices = _choices(self.module, (*self._failed(call),), *forced)
+        return allows_tf32(call) if self.tf32 is None else self.tf32, choices
+
     def _run(self, function: Callable[..., Any], call: Call, *arguments: Any) -> Any:
-        tf32 = allows_tf32(call) if self.tf32 is None else self.tf32
         index = call.input.get_device()
-        with torch.cuda.device(index):
-            self.module.attach(index)
-            handle = torch.cuda.current_blas_handle()
-            self.module.configure(handle, tf32, self.family, self.processors)
-            try:
-                return function(*arguments)
-            except RuntimeError as error:
-                # DLPack passes the allocator's message on, but not its type.
-                if str(error).startswith("CUDA out of memory"):
-                    raise torch.OutOfMemoryError(*error.args) from None
-                raise
+        if index >= 0 and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                return self._run(function, call, *arguments)
+        self.module.attach(index)
+        self.module.configure(torch.cuda.current_blas_handle(), *self._settings(call))
+        try:
+            return function(*arguments)
+        except RuntimeError as error:
+            # DLPack passes the allocator's message on, but not its type.
+            if str(error).startswith("CUDA out of memory"):
+                raise torch.OutOfMemoryError(*error.args) from None
+            raise
 
 
 kernels: Any
-# Why a device cannot run the kernels on a dtype, or None if it has shown that it can.
-_verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
 _warned: set[str] = set()
 
 
@@ -108,11 +152,26 @@ def _sees_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.is_available()  # ROCm says "cuda" too
 
 
+def _checked(loaded: Kernels, device: torch.device, dtype: torch.dtype) -> Verdict:
+    """Runs the self-check on first use."""
+    verdict = loaded.failed.get((device, dtype))
+    if verdict is not None:
+        return verdict
+    if torch.cuda.is_current_stream_capturing():
+        return {}  # the check would wait for the device; a later call makes it
+    verdict = _gpu_check.run(loaded, device, dtype, loaded.module.default_families)
+    loaded.failed[device, dtype] = verdict
+    for family, faults in verdict.items():
+        _warn_once(
+            f"{family} on {device}",
+            f"the {family} family failed its self-check on {device} in {dtype}, and is turned off "
+            f"there: {faults}",
+        )
+    return verdict
+
+
 @constant_in_graphs
-def _verdict(device: torch.device, dtype: torch.dtype) -> str | None:
-    key = device, dtype
-    if key in _verdicts:
-        return _verdicts[key]
+def _refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     loaded = sys.modules[__name__].kernels
     if loaded is None:
         _warn_once(
@@ -121,26 +180,21 @@ def _verdict(device: torch.device, dtype: torch.dtype) -> str | None:
             "toolkit and run `FUSED_GRU_CUDA=1 pip install .` in the checkout.",
         )
         return NOT_BUILT
-    if not _sees_gpu():
+    if (device, dtype) not in loaded.failed and not _sees_gpu():
         return "torch sees no NVIDIA GPU"
-    if torch.cuda.is_current_stream_capturing():
-        return None  # the check would wait for the device; a later call makes it
-    try:
-        _gpu_check.run(loaded, device, dtype)
-        _verdicts[key] = None
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        _verdicts[key] = f"the kernels failed their self-check on {device} in {dtype}: {error}"
-        _warn_once(str(device), f"{_verdicts[key]}. Such calls go to torch's own GRU.")
-    return _verdicts[key]
+    if "step" in _checked(loaded, device, dtype):
+        return f"the step family failed its self-check on {device} in {dtype}"
+    return None
 
 
 def refusal(input: Tensor) -> str | None:
-    """Why the kernels cannot take this CUDA input, or None if they can."""
-    return _verdict(input.device, input.dtype)
+    """Why the kernels cannot take every call on this CUDA input, or None if they can."""
+    return _refusal(input.device, input.dtype)
 
 
 def kernels_for(input: Tensor) -> Any:
-    """The kernels, if they can take an input that is not on the CPU; else None."""
-    return kernels if input.is_cuda and refusal(input) is None else None
+    """The kernels, if they can take some calls on an input that is not on the CPU; else None."""
+    if not input.is_cuda or input.dtype not in _gpu_check.TOLERANCES:
+        return None
+    usable = refusal(input) is None or (kernels and (input.device, input.dtype) in kernels.failed)
+    return kernels if usable else None

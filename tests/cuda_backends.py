@@ -11,9 +11,10 @@ from fused_gru import _gpu, _kernels
 from fused_gru._call import differentiable
 from fused_gru._operators import new_results
 
-FAMILIES = ["step", "block", "grid"]
-# The architecture of the compiled code, multiprocessors, and shared memory for a block.
-MACHINES = {"H100": (80, 132, 232448), "T4": (75, 40, 65536)}
+FAMILIES = ["step", "block", "tile", "cluster", "grid"]
+# The compiled code's architecture, multiprocessors, a block's shared memory, the largest cluster.
+MACHINES = {"H100": (90, 132, 232448, 16), "4090": (80, 128, 101376, 0), "T4": (75, 40, 65536, 0)}
+TILE_SHAPES = 10
 SCHEDULES = ["forward", "reverse", "random"]
 NAMES = ["executor", "gpu"]
 
@@ -52,6 +53,12 @@ class Backend(backends.Counted):
     @contextlib.contextmanager
     def only(self, family):
         """Prefers a family, and fails unless that one alone runs."""
+        if (
+            family == "cluster"
+            and self.device == "cuda"
+            and torch.cuda.get_device_capability()[0] < 9
+        ):
+            pytest.skip("clusters need sm_90")
         before = [self._loops(name) for name in FAMILIES]
         with mock.patch.object(self.kernels, "family", family):
             yield self
@@ -66,7 +73,7 @@ def simulated(machine="H100", schedule="random", resident_blocks=None):
     module = backends.load_test_module("_cuda_simulated")
     limits = MACHINES[machine]
     module.simulate(*limits, resident_blocks or limits[1], SCHEDULES.index(schedule))
-    return Simulated(module)
+    return Simulated(module, takes_all=True)
 
 
 def install_simulated(monkeypatch, **machine):
@@ -85,13 +92,16 @@ def require_gpu():
 
 
 def install_gpu(monkeypatch):
-    """Counts the passes on the GPU, in strict float32."""
+    """Counts the passes on the GPU, in strict float32.
+
+    There is no self-check, whose failure would hide what each test has to say.
+    """
     require_gpu()
-    for index in range(min(torch.cuda.device_count(), 2)):
-        for dtype in _kernels.DTYPES:
-            assert _gpu.refusal(torch.empty(0, dtype=dtype, device=f"cuda:{index}")) is None
+    failed = {}
+    for index in range(torch.cuda.device_count()):
+        failed |= {(torch.device("cuda", index), dtype): {} for dtype in _kernels.DTYPES}
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    backend = Backend(_gpu.Kernels(_gpu.kernels.module), "cuda")
+    backend = Backend(_gpu.Kernels(_gpu.kernels.module, failed, takes_all=True), "cuda")
     monkeypatch.setattr(_gpu, "kernels", backend)
     return backend
 

@@ -43,10 +43,10 @@ def configure(tmp_path):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 compute_80"),
-        ({"gpus": "echo 9.0; echo 9.0; echo 8.6"}, "sm_90 sm_86 compute_80"),
+        ({}, "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 compute_80 compute_90"),
+        ({"gpus": "echo 9.0; echo 9.0; echo 8.6"}, "sm_90 sm_86 compute_90 compute_80"),
         ({"gpus": "echo 7.5"}, "sm_75 compute_75"),
-        ({"gpus": "echo 13.0"}, "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 compute_80"),
+        ({"gpus": "echo 13.0"}, "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 compute_80 compute_90"),
         ({"gpus": "echo 8.6", "TORCH_CUDA_ARCH_LIST": "7.0;7.5 9.0a"}, "sm_75 sm_90"),
         ({"TORCH_CUDA_ARCH_LIST": "Ampere;8.9+PTX"}, "sm_80 sm_86 sm_89 compute_80"),
     ],

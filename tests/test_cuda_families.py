@@ -23,7 +23,10 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 def test_random_cases(cuda_backend, family, case):
     case.options["num_layers"] = min(case.options["num_layers"], 2)
     if family != "step":
-        case.dtype, case.hidden = torch.float32, max(case.hidden, 3)
+        case.dtype, case.hidden = (
+            torch.float32,
+            max(case.hidden, {"cluster": 33, "grid": 17}.get(family, 3)),
+        )
         case.options.update(reset_after=True, norm=None, zoneout=0, nonlinearity="tanh")
         # Coupled gates are rewritten for these families, but only on a real GPU.
         case.options["coupled_gates"] &= cuda_backend.device == "cuda" and case.steps > 1
@@ -38,24 +41,32 @@ def test_each_width_of_block(cuda_backend, hidden):
         Case(19, 3, 4, hidden, MASKED, ragged="lengths", resets=True).check(cuda_backend)
 
 
-@pytest.mark.parametrize(
-    ("processors", "batch", "hidden", "plan"),
-    [
-        (40, 9, 150, "40 blocks of 16 units by 8 sequences"),
-        (4, 13, 20, "4 blocks of 16 units by 16 sequences"),
-        (2, 30, 10, "2 blocks of 16 units by 32 sequences"),
-        (2, 60, 16, "2 blocks of 16 units by 64 sequences"),
-        (4, 7, 40, "4 blocks of 32 units by 8 sequences"),
-        (2, 27, 32, "2 blocks of 32 units by 32 sequences"),
-        (6, 29, 150, "2 launches of 6 blocks of 64 units by 16 sequences"),
-    ],
-)
-def test_each_tiling_of_grid(cuda_backend, processors, batch, hidden, plan):
-    cuda_backend.kernels.processors = processors
-    case = Case(3, batch, 4, hidden, MASKED, ragged="lengths", resets=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
+@pytest.mark.parametrize("large", [False, True], ids=["many_sequences", "many_units"])
+@pytest.mark.parametrize("shape", range(cuda_backends.TILE_SHAPES))
+def test_each_tile_shape(cuda_backend, shape, large, dtype):
+    shapes = cuda_backend.kernels.module.tile_shapes
+    assert len(shapes) == cuda_backends.TILE_SHAPES
+    family, units, most = shapes[shape]
+    many = 260 if units * dtype.itemsize <= 128 else 200  # as fits in shared memory
+    hidden = (units // 2 + 1, units)[large] if family == "tile" else (2 * units + 1, many)[large]
+    cuda_backend.kernels.shape, cuda_backend.kernels.sequences = shape, 1 if large else most
+    batch = 2 if large else most + 3
+    case = Case(6, batch, 4, hidden, MASKED, dtype, ragged="lengths", resets=True)
+    with cuda_backend.only(family):
+        layer = case.layer().to(cuda_backend.device)
+        plan = fused_gru.explain(layer, layer.weight_ih_l0.new_empty(6, batch, 4))
+        assert plan.count(f"blocks of {units} units") == 2
+        case.check(cuda_backend)
+
+
+def test_a_batch_that_takes_several_grids(cuda_backend):
+    cuda_backend.kernels.processors, cuda_backend.kernels.sequences = 8, 2
+    case = Case(6, 9, 4, 20, BOTH, ragged="packed")
     with cuda_backend.only("grid"):
         layer = case.layer().to(cuda_backend.device)
-        assert plan in fused_gru.explain(layer, layer.weight_ih_l0.new_empty(3, batch, 4))
+        plan = fused_gru.explain(layer, layer.weight_ih_l0.new_empty(6, 9, 4))
+        assert "3 launches of 8 blocks" in plan
         case.check(cuda_backend)
 
 
@@ -82,7 +93,7 @@ def test_relu_with_enough_values_that_some_lie_at_its_kink(cuda_backend, dtype):
 def test_16_bit_variants(cuda_backend, family, dtype):
     options = MASKED | {"reset_after": family != "step"}
     with cuda_backend.only(family):
-        Case(10, 5, 6, 30, options, dtype, ragged="lengths", resets=True).check(cuda_backend)
+        Case(10, 5, 6, 38, options, dtype, ragged="lengths", resets=True).check(cuda_backend)
 
 
 @each_family
@@ -103,7 +114,7 @@ def test_tf32_is_as_accurate_as_float16(cuda_backend, family, monkeypatch):
 
 @each_family
 def test_padding_and_resets_hold_nan_back(cuda_backend, family):
-    layer = fused_gru.GRU(3, 20, bidirectional=True, device=cuda_backend.device)
+    layer = fused_gru.GRU(3, 36, bidirectional=True, device=cuda_backend.device)
     clean = torch.randn(11, 4, 3, device=cuda_backend.device)
     lengths, resets = torch.tensor([11, 0, 6, 11]), torch.zeros(11, 4, dtype=torch.bool)
     resets[[4, 7], 3] = True
@@ -113,7 +124,7 @@ def test_padding_and_resets_hold_nan_back(cuda_backend, family):
         output, h_n = layer(input.requires_grad_(), None, lengths, resets)
         return output, h_n, *torch.autograd.grad(output, [input, *layer.parameters()], grad)
 
-    grad = torch.randn(11, 4, 40, device=clean.device)
+    grad = torch.randn(11, 4, 72, device=clean.device)
     with cuda_backend.only(family):
         expected = run(clean.clone(), grad)
         padded = run(*(t.masked_fill(padding[..., None], torch.nan) for t in (clean, grad)))
@@ -129,13 +140,13 @@ def test_padding_and_resets_hold_nan_back(cuda_backend, family):
 
 @each_family
 def test_strided_and_expanded_tensors(cuda_backend, family):
-    layer = fused_gru.GRU(5, 18, 2, bidirectional=True, device=cuda_backend.device)
+    layer = fused_gru.GRU(5, 34, 2, bidirectional=True, device=cuda_backend.device)
     like = {"device": cuda_backend.device, "requires_grad": True}
-    input, h0 = torch.randn(5, 3, 12, **like), torch.randn(4, 1, 18, **like)
+    input, h0 = torch.randn(5, 3, 12, **like), torch.randn(4, 1, 34, **like)
 
     def run(lay_out):
         sources = input, h0, *layer.parameters()
-        output, h_n = layer(lay_out(input.permute(2, 1, 0)[::2]), lay_out(h0.expand(4, 3, 18)))
+        output, h_n = layer(lay_out(input.permute(2, 1, 0)[::2]), lay_out(h0.expand(4, 3, 34)))
         grads = [lay_out(h0.detach()[0, 0, 0].expand_as(result)) for result in (output, h_n)]
         return output, h_n, *torch.autograd.grad((output, h_n), sources, grads)
 
@@ -151,7 +162,7 @@ def test_strided_and_expanded_tensors(cuda_backend, family):
 def test_float32_weights_beside_16_bit_input(cuda_backend, family, dtype):
     """As under autocast: the results are narrow, and the weights' gradients wide."""
     device = cuda_backend.device
-    layer = fused_gru.GRU(6, 20, 2, bidirectional=True, device=device)
+    layer = fused_gru.GRU(6, 36, 2, bidirectional=True, device=device)
     input = torch.randn(5, 3, 6, device=device).to(dtype)
     exact = fused_gru.revert(copy.deepcopy(layer).cpu().double())
     exact(input.cpu().double())[0].square().sum().backward()
@@ -167,8 +178,8 @@ def test_float32_weights_beside_16_bit_input(cuda_backend, family, dtype):
 @each_family
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"reset_after": False, "norm": "layer"}])
 def test_cell(cuda_backend, family, options):
-    cell = fused_gru.GRUCell(7, 24, **options)
-    sources = torch.randn(5, 7), torch.randn(5, 24)
+    cell = fused_gru.GRUCell(7, 40, **options)
+    sources = torch.randn(5, 7), torch.randn(5, 40)
 
     def run(cell, device):
         inputs = [source.to(device, cell.weight_hh.dtype).requires_grad_() for source in sources]
@@ -204,7 +215,7 @@ def test_more_steps_than_cudnn_takes(cuda_backend):
 @each_family
 def test_backward_in_eval_mode(cuda_backend, family):
     with cuda_backend.only(family):
-        Case(3, 2, 3, 8, {"num_layers": 2, "dropout": 0.5}, training=False).check(cuda_backend)
+        Case(3, 2, 3, 34, {"num_layers": 2, "dropout": 0.5}, training=False).check(cuda_backend)
 
 
 @each_family
@@ -238,8 +249,11 @@ def test_the_oldest_gpu(monkeypatch, dtype, hidden, family):
         Case(10, 2, 4, hidden, {"num_layers": 2}, dtype).check(backend)
 
 
-def test_a_refused_cooperative_launch_goes_to_step(monkeypatch):
-    backend = cuda_backends.install_simulated(monkeypatch, resident_blocks=2)
-    with backend.only("step"):
+@pytest.mark.parametrize(("resident_blocks", "family"), [(10, "grid"), (1, "step")])
+def test_a_refused_grid_tries_fewer_blocks(monkeypatch, resident_blocks, family):
+    backend = cuda_backends.install_simulated(
+        monkeypatch, machine="4090", resident_blocks=resident_blocks
+    )
+    with backend.only(family):
         backend.kernels.family = "grid"
-        Case(4, 3, 4, 70, ragged="packed").check(backend)
+        Case(4, 3, 4, 130, ragged="packed").check(backend)

@@ -27,10 +27,14 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def first_use(monkeypatch):
     """A process that sees a GPU, on which nothing has been checked yet."""
-    monkeypatch.setattr(_gpu, "_verdicts", {})
     monkeypatch.setattr(_gpu, "_warned", set())
     monkeypatch.setattr(_gpu, "kernels", cuda_backends.simulated())
     monkeypatch.setattr(_gpu, "_sees_gpu", lambda: True)
+    # One problem of each family, for speed.
+    firsts = {
+        p.family: p for p in reversed([*_gpu_check.problems(_gpu.kernels.module.tile_shapes, 4)])
+    }
+    monkeypatch.setattr(_gpu_check, "problems", lambda *_: firsts.values())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
 
@@ -61,20 +65,25 @@ def test_coupled_gates_written_out_compute_the_same(kernels):
     assert_same(outcome(layer, input, call=written_out), outcome(layer, input))
 
 
-class WrongGrid(cuda_backends.Simulated):
-    def read_backward(self, call, saved, gradients):
-        self.gradients = gradients
-        return super().read_backward(call, saved, gradients)
+def with_wrong(family):
+    """Kernels in which one family leaves some rows of weight_hh's gradient at zero."""
 
-    def backward(self, descriptor):
-        super().backward(descriptor)
-        if self.family == "grid":
-            self.gradients.weights[1][0] = 0
+    class Wrong(cuda_backends.Simulated):
+        def read_backward(self, call, saved, gradients):
+            self.gradients = gradients
+            return super().read_backward(call, saved, gradients)
+
+        def backward(self, descriptor):
+            super().backward(descriptor)
+            if self.family == family:
+                self.gradients.weights[1][:8] = 0
+
+    return Wrong(_gpu.kernels.module)
 
 
 def test_the_self_check_runs_every_family_and_leaves_no_trace(first_use):
     def loops():
-        return [_gpu.kernels.module.loops_run(name) for name in cuda_backends.FAMILIES]
+        return [_gpu.kernels.module.loops_run(name) for name in ("step", "block", "tile", "grid")]
 
     before, state, packed = loops(), torch.get_rng_state(), []
     with torch.autograd.graph.saved_tensors_hooks(packed.append, id), torch.inference_mode():
@@ -86,35 +95,65 @@ def test_the_self_check_runs_every_family_and_leaves_no_trace(first_use):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "machine"),
-    [(torch.float16, "T4"), (torch.bfloat16, "H100"), (torch.float64, "H100")],
+    ("dtype", "machine", "families"),
+    [
+        (torch.float16, "T4", "step block tile grid"),
+        pytest.param(
+            torch.bfloat16, "H100", "step block tile cluster grid", marks=pytest.mark.slow
+        ),
+        (torch.float64, "H100", "step"),
+        pytest.param(torch.float32, "4090", "step block tile grid", marks=pytest.mark.slow),
+    ],
     ids=str,
 )
-def test_right_kernels_pass_the_self_check(dtype, machine):
+def test_right_kernels_pass_the_self_check(dtype, machine, families):
     kernels = cuda_backends.simulated(machine)
-    before = kernels.module.loops_run("step")
-    _gpu_check.run(kernels, CPU, dtype)
-    assert kernels.module.loops_run("step") > before
+    before = {name: kernels.module.loops_run(name) for name in cuda_backends.FAMILIES}
+    assert _gpu_check.run(kernels, CPU, dtype, cuda_backends.FAMILIES) == {}
+    assert [n for n in before if kernels.module.loops_run(n) > before[n]] == families.split()
 
 
 def test_the_self_check_stays_clear_of_batch_norms_floor(monkeypatch):
-    (problem,) = (p for p in _gpu_check.PROBLEMS if p.options.get("norm") == "batch")
+    (problem,) = (p for p in _gpu_check.problems([], 4) if p.options.get("norm") == "batch")
     monkeypatch.setattr(_norms, "scale_of", scale_of := mock.Mock(wraps=_norms.scale_of))
-    _reference.run(_gpu_check._drawn(problem, torch.bfloat16)[0])
+    _reference.run(_gpu_check._drawn(problem)[0])
     assert min(call.args[0].min() for call in scale_of.call_args_list) > 1.1 * 5e-3
 
 
-def test_a_wrong_kernel_is_refused_with_one_warning(first_use, monkeypatch):
-    monkeypatch.setattr(_gpu, "kernels", WrongGrid(_gpu.kernels.module))
-    with pytest.warns(UserWarning, match="grid family.*torch's own GRU") as caught:
-        reasons = [_gpu.refusal(torch.empty(0, dtype=torch.float16)) for _ in range(2)]
+def planned(steps, hidden, **options):
+    """The families of a call in float16, or why the kernels refuse it."""
+    layer = fused_gru.GRU(3, hidden, dtype=torch.float16, **options)
+    found = _gpu.kernels.read(layer._fused_gru_call(torch.empty(steps, 2, 3, dtype=torch.float16)))
+    return found if isinstance(found, str) else _gpu.kernels.families(found)
+
+
+def test_a_wrong_family_is_turned_off_alone_with_one_warning(first_use, monkeypatch):
+    monkeypatch.setattr(_gpu, "kernels", with_wrong("block"))
+    assert planned(100, 20) == {"block"}
+    message = r"block family.*weight_hh's gradient is off by 0\.\d+ \(T=10, B=3, H=24, padded\)"
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert [_gpu.refusal(torch.empty(0, dtype=torch.float16)) for _ in range(2)] == [None, None]
     assert len(caught) == 1
-    assert reasons[0] == reasons[1] and "failed their self-check" in reasons[0]
+    assert (planned(100, 20), planned(100, 200)) == ({"tile"}, {"grid"})
+
+
+def test_a_wrong_step_family_leaves_the_others_their_calls(first_use, monkeypatch):
+    monkeypatch.setattr(_gpu, "kernels", with_wrong("step"))
+    with pytest.warns(UserWarning, match="step family"):
+        assert "step family failed" in _gpu.refusal(torch.empty(0, dtype=torch.float16))
+    assert planned(100, 200) == {"grid"}
+    assert planned(100, 200, reset_after=False) == "the step family failed its self-check"
+
+
+def test_a_refused_launch_fails_the_self_check(first_use):
+    kernels = cuda_backends.simulated(resident_blocks=1)
+    verdict = _gpu_check.run(kernels, CPU, torch.float16, cuda_backends.FAMILIES)
+    assert [*verdict] == ["grid"] and "refused its launch" in verdict["grid"]
 
 
 def test_the_self_check_waits_until_a_capture_is_over(first_use, monkeypatch):
     checked = []
-    monkeypatch.setattr(_gpu_check, "run", lambda *arguments: checked.append(arguments))
+    monkeypatch.setattr(_gpu_check, "run", lambda *arguments: checked.append(arguments) or {})
     with monkeypatch.context() as during:
         during.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         assert _gpu.refusal(torch.empty(0)) is None and not checked
@@ -127,7 +166,7 @@ def test_the_compiler_takes_the_verdict_as_a_constant(first_use):
         return input + (1 if _gpu.refusal(input) is None else 2)
 
     assert choose(torch.zeros(1, dtype=torch.float64)) == 1
-    assert _gpu._verdicts == {(CPU, torch.float64): None}
+    assert _gpu.kernels.failed == {(CPU, torch.float64): {}}
 
 
 def test_a_build_without_cuda_warns_once_and_uses_torch(first_use, monkeypatch):
@@ -151,7 +190,7 @@ def test_a_build_without_cuda_warns_once_and_uses_torch(first_use, monkeypatch):
 )
 def test_autocast_casts_as_for_torch(first_use, monkeypatch, recent, cell, given, expected):
     monkeypatch.setattr(_autocast, "CUDNN_TAKES_AUTOCAST_DTYPE", recent)
-    monkeypatch.setattr(_gpu_check, "run", lambda *arguments: None)
+    monkeypatch.setattr(_gpu_check, "run", lambda *arguments: {})
     for module in _dispatch, _torch_internals:
         monkeypatch.setattr(module, "is_any_autocast_enabled", lambda: True)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: device == "cuda")

@@ -1,5 +1,6 @@
-// How kernels read and write tensors. Dtypes are told apart at run time, by branches that a whole
-// launch takes alike, so that they do not multiply the kernels.
+// How kernels read and write tensors. The dtypes of the caller's tensors are told apart at run
+// time, by branches that a whole launch takes alike, so that they do not multiply the kernels.
+// `Stored` is the type of the saved gates and the factors.
 #pragma once
 
 #include <type_traits>
@@ -19,6 +20,24 @@ struct Bfloat16 {
   uint16_t bits;
 };
 
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+
+// In bytes.
+template <class Stored>
+FUSED_GRU_DEVICE int place_in_word(const Stored* value) {
+  return sizeof(Stored) == 2 ? reinterpret_cast<uintptr_t>(value) & 2 : 0;
+}
+
+// The address `count * bytes` further on.
+template <class T>
+FUSED_GRU_DEVICE T* moved(T* pointer, int count, int bytes) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + int64_t{count} * bytes);
+}
+
 FUSED_GRU_DEVICE float widen(Float16 value) { return from_float16(value.bits); }
 FUSED_GRU_DEVICE float widen(Bfloat16 value) { return float_of(uint32_t{value.bits} << 16); }
 FUSED_GRU_DEVICE float widen(float value) { return value; }
@@ -29,9 +48,19 @@ FUSED_GRU_DEVICE void put(Bfloat16& target, float value) { target.bits = to_bflo
 FUSED_GRU_DEVICE void put(float& target, float value) { target = value; }
 FUSED_GRU_DEVICE void put(double& target, double value) { target = value; }
 
-// Calls body(pointer) with the data of a Tensor or Matrix under its own type.
-template <class T, class Array, class Body>
-FUSED_GRU_DEVICE void with_elements(const Array& array, const Body& body) {
+// Calls body(value) on the host, with a value of the type that a pass stores its gates in.
+template <class T, class Body>
+void with_stored_type(Dtype dtype, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == Dtype::float16) return body(Float16{});
+    if (dtype == Dtype::bfloat16) return body(Bfloat16{});
+  }
+  body(T{});
+}
+
+// Calls body(pointer) with the data of a tensor under its own type.
+template <class T, class Body>
+FUSED_GRU_DEVICE void with_elements(const Tensor& array, const Body& body) {
   if constexpr (std::is_same_v<T, double>) {
     body(static_cast<double*>(array.data));
   } else if (array.dtype == Dtype::float32) {
@@ -65,16 +94,16 @@ FUSED_GRU_DEVICE void store(const Tensor& tensor, int i, int j, int k, T value) 
 }
 
 // A load in two halves. Converting waits for the memory, so a prefetch leaves that for later.
-FUSED_GRU_DEVICE uint32_t load_bits(const Tensor& tensor, int i, int j, int k) {
-  if (!tensor.data) return 0;
-  const int64_t offset = offset_of(tensor, i, j, k);
-  if (tensor.dtype == Dtype::float32) return static_cast<const uint32_t*>(tensor.data)[offset];
-  return static_cast<const uint16_t*>(tensor.data)[offset];
-}
+FUSED_GRU_DEVICE uint32_t bits_of(Float16 value) { return value.bits; }
+FUSED_GRU_DEVICE uint32_t bits_of(Bfloat16 value) { return value.bits; }
 
-FUSED_GRU_DEVICE float value_of(const Tensor& tensor, uint32_t bits) {
-  if (tensor.dtype == Dtype::float16) return from_float16(static_cast<uint16_t>(bits));
-  return float_of(tensor.dtype == Dtype::float32 ? bits : bits << 16);
+template <class Stored>
+FUSED_GRU_DEVICE float value_of(uint32_t bits) {
+  if constexpr (std::is_same_v<Stored, float>) {
+    return float_of(bits);
+  } else {
+    return widen(Stored{static_cast<uint16_t>(bits)});
+  }
 }
 
 // Clamped, because nothing checks lengths while a graph is captured or replayed.
@@ -95,12 +124,16 @@ FUSED_GRU_DEVICE bool is_padded(const Sequences& sequences) { return !sequences.
 struct Track {
   int sequence, direction, length;
 
-  // Whether this step is taken from a zero state.
-  FUSED_GRU_DEVICE bool starts(const Sequences& sequences, int step) const {
+  // Not zero if this step is taken from a zero state.
+  FUSED_GRU_DEVICE uint32_t start_flag(const Sequences& sequences, int step) const {
     const int marked = step + direction;
-    if (!sequences.resets.data || step < 0 || marked >= length) return false;
+    if (!sequences.resets.data || step < 0 || marked >= length) return 0;
     const auto* flags = static_cast<const uint8_t*>(sequences.resets.data);
-    return flags[offset_of(sequences.resets, 0, marked, sequence)] != 0;
+    return flags[offset_of(sequences.resets, 0, marked, sequence)];
+  }
+
+  FUSED_GRU_DEVICE bool starts(const Sequences& sequences, int step) const {
+    return start_flag(sequences, step) != 0;
   }
 
   // Its row among those of both directions.
@@ -109,9 +142,21 @@ struct Track {
     return int64_t{direction * layer.rows} + (origin * layer.sequences.rows_per_origin + sequence);
   }
 
-  template <class T>
-  FUSED_GRU_DEVICE T* saved(const Layer<T>& layer, int origin) const {
-    return layer.saved + row(layer, origin) * layer.saved_width;
+  template <class Stored, class T>
+  FUSED_GRU_DEVICE Stored* saved(const Layer<T>& layer, int origin) const {
+    return static_cast<Stored*>(layer.saved) + row(layer, origin) * layer.saved_width;
+  }
+
+  template <class Stored, class T>
+  FUSED_GRU_DEVICE Stored* factors(const BackwardLayer<T>& layer, int origin) const {
+    return static_cast<Stored*>(layer.factors.data) + row(layer, origin) * layer.factors.pitch;
+  }
+
+  // A unit's value at origin 0 of the output, or of its gradient.
+  template <class Stored>
+  FUSED_GRU_DEVICE Stored* in(const Tensor& output, int hidden, int unit) const {
+    return static_cast<Stored*>(output.data) +
+           offset_of(output, 0, sequence, direction * hidden + unit);
   }
 
   // Its row in an array of shape (D, B, width).

@@ -1,9 +1,9 @@
 # The CUDA backend, if there is a toolkit that can build it. The root includes this file, because a
 # language must be enabled above every directory that uses it.
 set(cuda_dir ${CMAKE_CURRENT_LIST_DIR})
-set(cuda_sources grid.cu block.cu step_forward.cu step_backward.cu step_batch_norm.cu
-                 support.cu backend.cpp
-                 ../python/cuda_bindings.cpp planner.cpp workspace.cpp)
+set(cuda_sources tile_backward.cu tile_forward.cu block.cu step_forward.cu step_backward.cu
+                 step_batch_norm.cu support.cu backend.cpp ../python/cuda_bindings.cpp planner.cpp
+                 estimates.cpp tiling.cpp workspace.cpp)
 list(TRANSFORM cuda_sources PREPEND ${cuda_dir}/)
 
 include(${cuda_dir}/toolkit.cmake)

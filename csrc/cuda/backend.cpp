@@ -14,19 +14,7 @@ constexpr int64_t kMaxRows = 2'000'000'000;
 
 Queue queue_for(const Stack& stack) {
   if (stack.rows > kMaxRows) throw std::invalid_argument("the input has too many rows for cuBLAS");
-  Limits limits = runtime::limits(stack.device);
-  if (settings.processors > 0) limits.processors = std::min(limits.processors, settings.processors);
-  return {stack.device, host::current_stream(stack.device), limits};
-}
-
-Problem problem_of(const Stack& stack, const Limits& limits, bool backward) {
-  return {static_cast<int>(stack.steps),
-          static_cast<int>(stack.batch),
-          static_cast<int>(stack.hidden),
-          static_cast<int>(stack.directions),
-          precision_for(stack, settings.allow_tf32, limits),
-          stack.reset_after && stack.norm == Norm::none && stack.variant().is_plain(),
-          backward};
+  return {stack.device, host::current_stream(stack.device), runtime::limits(stack.device)};
 }
 
 // What the layers of a pass share.
@@ -36,8 +24,9 @@ class Layers {
   Layers(const Stack& stack, const Tensor& saved, bool backward)
       : stack_(stack),
         queue_(queue_for(stack)),
-        problem_(problem_of(stack, queue_.limits, backward)),
-        plan_(plan_for(problem_, queue_.limits, settings.preferred)),
+        problem_(problem_of(stack, settings.allow_tf32, queue_.limits, backward)),
+        plan_(plan_for(problem_, queue_.limits, settings.choices)),
+        blas_(queue_),
         shared_(workspace()),
         saved_(static_cast<T*>(saved.data)),
         sequences_{problem_.steps, problem_.batch, problem_.batch,
@@ -68,7 +57,7 @@ class Layers {
     return tensor.from(index * stack_.directions, 0, 0);
   }
 
-  Layer<T> at(int64_t index) const {
+  Layer<T> at(int64_t index, Workspace& workspace) const {
     const Weights* weights = &stack_.weights[index * stack_.directions];
     const SavedLayout layout = stack_.saved_layout();
     Layer<T> layer{};
@@ -78,6 +67,10 @@ class Layers {
     layer.reset_after = stack_.reset_after, layer.norm = stack_.norm;
     layer.variant = stack_.variant();
     layer.weights[0] = weights[0], layer.weights[1] = weights[stack_.directions - 1];
+    for (int direction = 0; direction < layer.directions; ++direction) {
+      const Extent extent{1, layer.gates * stack_.hidden, stack_.hidden};
+      layer.recurrent[direction] = workspace.operand(weights[direction].weight_hh, extent);
+    }
     layer.masks = slabs(stack_.masks, index);
     layer.update_scale = by_origin(stack_.update_scale.values);
     layer.state_scale = by_origin(stack_.state_scale.values);
@@ -85,7 +78,8 @@ class Layers {
     layer.zoneout_threshold = zoneout::threshold(stack_.zoneout);
     layer.zoneout_factor = 1 - stack_.zoneout;
     if (!saved_) return layer;
-    layer.saved = saved_ + layout.rows_offset(index), layer.saved_width = layout.row_width();
+    layer.saved = saved_ + layout.rows_offset(index);
+    layer.saved_width = shared_.pitch_for(layout.row_width());
     layer.saved_steps = saved_ + layout.steps_offset(index);
     layer.saved_step_count = layout.steps, layer.saved_step_width = layout.step_width();
     return layer;
@@ -107,30 +101,43 @@ class Layers {
   }
 
   // Room for what leaves layer `index` for its neighbour. Layers take two tensors in turn.
-  Tensor between(int64_t index, Dtype dtype) {
+  Tensor between(int64_t index) {
     Tensor& tensor = between_[index % 2];
-    if (!tensor) tensor = sequence(width()).on(shared_.matrix(stack_.rows, width(), dtype));
+    if (!tensor)
+      tensor = sequence(width()).on(
+          shared_.matrix(stack_.rows, shared_.pitch_for(width()), shared_.operand_dtype()));
     return tensor;
   }
 
   template <class Pass>
-  void run_time_loop(Workspace& workspace, const Pass& layer) const {
-    Family family = plan_.family;
-    if constexpr (std::is_same_v<T, float>) {
-      if (family == Family::block) run_blocks(queue_, layer, plan_.width);
-      if (family == Family::grid && !run_grid(workspace, layer, plan_.tiling)) {
-        family = Family::step;
-      }
+  void run_time_loop(Workspace& workspace, const Pass& layer) {
+    // A share of a GPU, as under MPS, has fewer multiprocessors than it reports.
+    for (Choices fewer = settings.choices; !try_plan(workspace, layer);) {
+      const int blocks = plan_.tiling.teams * plan_.tiling.slices * problem_.directions;
+      fewer.processors = blocks / 2;
+      plan_ = plan_for(problem_, queue_.limits, fewer);
     }
-    if (family == Family::step) run_steps(workspace, layer, first_rows_);
-    ++loops_run[static_cast<int>(family)];
+    ++loops_run[static_cast<int>(plan_.family)];
   }
 
  private:
+  // False if the device refuses it.
+  template <class Pass>
+  bool try_plan(Workspace& workspace, const Pass& layer) const {
+    if (plan_.family == Family::step) {
+      run_steps(workspace, layer, first_rows_);
+    } else if constexpr (std::is_same_v<T, float>) {
+      if (plan_.family != Family::block) return run_tiles(workspace, layer, plan_.tiling);
+      run_blocks(workspace, layer, plan_.width);
+    }
+    return true;
+  }
+
   const Stack& stack_;
   const Queue queue_;
   const Problem problem_;
-  const Plan plan_;
+  Plan plan_;
+  const BlasLoan blas_;
   Workspace shared_;
   T* const saved_;
   Sequences sequences_;
@@ -155,22 +162,23 @@ void forward_as(const Forward& pass) {
   Tensor input = pass.input;
   for (int64_t i = 0; i < pass.layers; ++i) {
     Workspace workspace = layers.workspace();
-    const Tensor output = i == pass.layers - 1 ? pass.output
-                          : pass.saved         ? layers.saved_output(i)
-                                               : layers.between(i, workspace.operand_dtype());
-    ForwardLayer<T> layer{layers.at(i),
-                          static_cast<bool>(pass.saved),
-                          layers.slabs(pass.h0, i),
-                          layers.slabs(pass.h_n, i),
-                          layers.slabs(pass.statistics, i),
-                          layers.by_origin(output)};
+    const bool top = i == pass.layers - 1, direct = workspace.suits_time_loop(pass.output, false);
+    const Tensor output = top && direct        ? pass.output
+                          : !top && pass.saved ? layers.saved_output(i)
+                                               : layers.between(i);
+    ForwardLayer<T> layer{layers.at(i, workspace),          static_cast<bool>(pass.saved),
+                          layers.slabs(pass.h0, i),         layers.slabs(pass.h_n, i),
+                          layers.slabs(pass.statistics, i), layers.by_origin(output)};
     if (!layer.training) {
-      layer.saved = workspace.allocate<T>(pass.directions * pass.rows * gates);
-      layer.saved_width = gates;
+      layer.saved_width = workspace.pitch_for(gates);
+      layer.saved =
+          workspace
+              .matrix(pass.directions * pass.rows, layer.saved_width, workspace.operand_dtype())
+              .data;
     }
     const int64_t inputs = pass.inputs_of(i);
     const Matrix source = workspace.operand(input, layers.sequence(inputs));
-    const Matrix terms{layer.saved, workspace.sum_dtype(), layer.saved_width};
+    const Matrix terms{layer.saved, workspace.operand_dtype(), layer.saved_width};
     for (int direction = 0; direction < pass.directions; ++direction) {
       const Matrix weight =
           workspace.operand(layer.weights[direction].weight_ih, {1, gates, inputs});
@@ -178,6 +186,7 @@ void forward_as(const Forward& pass) {
                          pass.rows, gates, inputs);
     }
     layers.run_time_loop(workspace, layer);
+    if (top && !direct) workspace.copy(output, pass.output, layers.sequence(layers.width()));
     input = output;
   }
 }
@@ -239,11 +248,16 @@ void backward_as(const Backward& pass) {
       }
       continue;
     }
+    if (grad_output && !workspace.suits_time_loop(grad_output, true)) {
+      const Tensor staged = layers.between(i + 1);
+      workspace.copy(grad_output, staged, layers.sequence(layers.width()));
+      grad_output = staged;
+    }
     const int64_t factors =
         (1 + (pass.reset_after ? kOperandFactor : kResetOperandFactor)) * hidden;
     const int totals = (kGainTotals + pass.gates() * (pass.norm != Norm::none)) * hidden;
     const BackwardLayer<T> layer{
-        layers.at(i),
+        layers.at(i, workspace),
         layers.by_origin(grad_output),
         layers.slabs(pass.grad_h_n, i),
         layers.slabs(pass.grad_h0, i),
@@ -254,8 +268,7 @@ void backward_as(const Backward& pass) {
         state_scale_grads};
     layers.run_time_loop(workspace, layer);
     add_totals(workspace.queue, layer, grads);
-    const Tensor grad_input =
-        i == lowest ? pass.grad_input : layers.between(i, workspace.sum_dtype());
+    const Tensor grad_input = i == lowest ? pass.grad_input : layers.between(i);
     multiply_factors(workspace, layer, layers.sequence(pass.inputs_of(i)),
                      i == 0 ? pass.input : layers.saved_output(i - 1),
                      i == 0 ? pass.lengths : Tensor{}, grad_input, grads);
@@ -280,10 +293,10 @@ void backward(const Backward& pass) {
 std::string explain(const Forward& stack, bool training) {
   const Limits limits = queue_for(stack).limits;
   const auto describe = [&](bool backward) {
-    const Problem problem = problem_of(stack, limits, backward);
-    return plan_for(problem, limits, settings.preferred).describe(problem);
+    const Problem problem = problem_of(stack, settings.allow_tf32, limits, backward);
+    return plan_for(problem, limits, settings.choices).describe(problem);
   };
-  const Precision precision = problem_of(stack, limits, false).precision;
+  const Precision precision = problem_of(stack, settings.allow_tf32, limits, false).precision;
   return "compute_" + std::to_string(limits.architecture) + " " +
          kPrecisionNames[static_cast<int>(precision)] + " kernels; forward: " + describe(false) +
          (training ? "; backward: " + describe(true) : "");

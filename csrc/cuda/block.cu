@@ -72,35 +72,55 @@ struct Sweep {
   }
 };
 
-template <int kWidth>
+// Parts of a row, which lie `hidden` apart. Each value comes in the word that holds it.
+template <int kWidth, class Stored, int kParts>
+struct RowCopy {
+  uint32_t words[kParts][kWidth];
+
+  FUSED_GRU_DEVICE void start(const Stored* own, int hidden) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part, own += hidden)
+      start_copy_if(true, &words[part][own_unit()], own);
+  }
+
+  // `own` is where this unit lies in any row: rows start on a word.
+  FUSED_GRU_DEVICE void read(float (&values)[kParts], const Stored* own, int hidden) const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const char* word = reinterpret_cast<const char*>(&words[part][own_unit()]);
+      values[part] =
+          widen(*reinterpret_cast<const Stored*>(word + place_in_word(own + part % 2 * hidden)));
+    }
+  }
+};
+
+template <int kWidth, class Stored>
 union ForwardMemory {
   typename RegisterWeights<kWidth, false>::Staging staging;
   struct {
     float operand[2][kWidth];
-    float inputs[2][kBurst][3][kWidth];
+    RowCopy<kWidth, Stored, kGates> inputs[2][kBurst];
     float gates[kBurst][kSlots][kWidth];
   } loop;
 };
 
-template <int kWidth>
+template <int kWidth, class Stored>
 __global__ void __launch_bounds__(kWidth* kReplicas)
     block_forward(const __grid_constant__ ForwardLayer<float> layer) {
-  auto& memory = *shared_memory<ForwardMemory<kWidth>>();
+  auto& memory = *shared_memory<ForwardMemory<kWidth, Stored>>();
   auto& shared = memory.loop;
   const Track track = track_of(layer.sequences, blockIdx.x, blockIdx.y);
   const int hidden = layer.hidden, unit = own_unit();
   const Sweep sweep{layer.sequences, track, track.direction == 1, unit < hidden};
   RegisterWeights<kWidth, false> weights;
-  weights.load(layer.weights[track.direction].weight_hh, hidden, memory.staging);
+  weights.template load<Stored>(layer.recurrent[track.direction], hidden, memory.staging);
 
   const auto fetch = [&](int begin) {
     if (!sweep.real || begin >= track.length) return;
     const Turns turns = sweep.turns(begin);
     turns.each([&](int turn, int origin) {
-      const float* terms = track.saved(layer, origin) + unit;
-      auto& target = shared.inputs[begin / kBurst % 2][turns.place(turn)];
-#pragma unroll
-      for (int gate = 0; gate < 3; ++gate) start_copy(&target[gate][unit], terms + gate * hidden);
+      shared.inputs[begin / kBurst % 2][turns.place(turn)].start(
+          track.saved<Stored>(layer, origin) + unit, hidden);
     });
   };
   fetch(0);
@@ -111,7 +131,8 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
 
   for (int begin = 0; begin < track.length; begin += kBurst) {
     const uint32_t starts = sweep.starts(begin);
-    wait_copies();
+    group_copies();
+    wait_copies<0>();
     sync_block();
     fetch(begin + kBurst);
     const int count = sweep.steps_in(begin);
@@ -121,8 +142,9 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
       const float previous = starts >> i & 1 ? 0 : state;
       if (own) shared.operand[i % 2][unit] = sweep.real ? previous * mask : 0;
       sync_block();  // the operand is complete
-      const auto& terms = shared.inputs[begin / kBurst % 2][i];
-      const float inputs[] = {terms[0][clamped], terms[1][clamped], terms[2][clamped]};
+      float inputs[kGates];
+      shared.inputs[begin / kBurst % 2][i].read(inputs, static_cast<Stored*>(layer.saved) + unit,
+                                                hidden);
       float products[3];
       weights.multiply(shared.operand[i % 2], products);
       const Activations<float> gates = activations_of(inputs, products, biases, previous);
@@ -135,60 +157,52 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
     const auto gates = [&](int turn) {
       return Activations<float>::read(&shared.gates[turns.index(turn)][0][unit], kWidth);
     };
-    with_elements<float>(layer.output, [&](auto* data) {
-      data += offset_of(layer.output, 0, track.sequence, track.direction * hidden + unit);
-      turns.each([&](int turn, int origin) {
-        put(data[origin * layer.output.stride[0]], gates(turn).next_state());
-      });
+    Stored* output = track.in<Stored>(layer.output, hidden, unit);
+    turns.each([&](int turn, int origin) {
+      put(output[origin * layer.output.stride[0]], gates(turn).next_state());
     });
     if (!layer.training) continue;
     turns.each([&](int turn, int origin) {
-      gates(turn).write(track.saved(layer, origin) + unit, hidden);
+      gates(turn).write(track.saved<Stored>(layer, origin) + unit, hidden);
     });
   }
-  sweep.for_own_padding([&](int step) { store_output(layer, track, step, unit, 0.f); });
+  sweep.for_own_padding([&](int step) { store_output<Stored>(layer, track, step, unit, 0.f); });
   if (sweep.real && own_replica() == 0) {
     store(layer.h_n, track.direction, track.sequence, unit, state);
   }
 }
 
-template <int kWidth>
+template <int kWidth, class Stored>
 union BackwardMemory {
   typename RegisterWeights<kWidth, true>::Staging staging;
   struct {
     float grads[kBurst][4][kWidth];  // of the recurrent products, and then of n's sum
-    float gates[2][kBurst][kSlots][kWidth];
-    float incoming[kBurst][kWidth];
+    RowCopy<kWidth, Stored, kSlots> gates[2][kBurst];
+    RowCopy<kWidth, Stored, 1> incoming[2][kBurst];
   } loop;
 };
 
-template <int kWidth>
+template <int kWidth, class Stored>
 __global__ void __launch_bounds__(kWidth* kReplicas)
     block_backward(const __grid_constant__ BackwardLayer<float> layer) {
-  auto& memory = *shared_memory<BackwardMemory<kWidth>>();
+  auto& memory = *shared_memory<BackwardMemory<kWidth, Stored>>();
   auto& shared = memory.loop;
   const Track track = track_of(layer.sequences, blockIdx.x, blockIdx.y);
   const int hidden = layer.hidden, unit = own_unit();
   const Sweep sweep{layer.sequences, track, track.direction == 0, unit < hidden};
   RegisterWeights<kWidth, true> weights;
-  weights.load(layer.weights[track.direction].weight_hh, hidden, memory.staging);
+  weights.template load<Stored>(layer.recurrent[track.direction], hidden, memory.staging);
 
-  // grad_output may have 16 bits, too few for an asynchronous copy. It waits in registers.
-  uint32_t incoming[kTurns] = {};
+  const Stored* const grad_output = track.in<Stored>(layer.grad_output, hidden, unit);
   const auto fetch = [&](int begin) {
     if (!sweep.real || begin >= track.length) return;
     const Turns turns = sweep.turns(begin);
     turns.each([&](int turn, int origin) {
-      const float* saved = track.saved(layer, origin) + unit;
-      auto& target = shared.gates[begin / kBurst % 2][turns.place(turn)];
-#pragma unroll
-      for (int part = 0; part < kSlots; ++part)
-        start_copy(&target[part][unit], saved + part * hidden);
-    });
-    if (!layer.grad_output.data) return;
-    turns.each([&](int turn, int origin) {
-      incoming[turn] =
-          load_bits(layer.grad_output, origin, track.sequence, track.direction * hidden + unit);
+      shared.gates[begin / kBurst % 2][turns.place(turn)].start(
+          track.saved<Stored>(layer, origin) + unit, hidden);
+      if (!layer.grad_output.data) return;
+      shared.incoming[begin / kBurst % 2][turns.place(turn)].start(
+          grad_output + origin * layer.grad_output.stride[0], 0);
     });
   };
   fetch(0);
@@ -199,18 +213,24 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
 
   for (int begin = 0; begin < track.length; begin += kBurst) {
     const uint32_t starts = sweep.starts(begin);
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      shared.incoming[turn * kReplicas + own_replica()][unit] =
-          value_of(layer.grad_output, incoming[turn]);
-    }
-    wait_copies();
+    group_copies();
+    wait_copies<0>();
     sync_block();
     fetch(begin + kBurst);
-    const auto& saved = shared.gates[begin / kBurst % 2];
+    const auto saved = [&](int i) {
+      Activations<float> gates;
+      shared.gates[begin / kBurst % 2][i].read(gates.slots,
+                                               static_cast<Stored*>(layer.saved) + unit, hidden);
+      return gates;
+    };
+    const auto incoming = [&](int i) {
+      float value[1];
+      shared.incoming[begin / kBurst % 2][i].read(value, grad_output, 0);
+      return layer.grad_output.data ? value[0] : 0;
+    };
     const int count = sweep.steps_in(begin);
-    Activations<float> gates = Activations<float>::read(&saved[0][0][clamped], kWidth);
-    float from_output = shared.incoming[0][unit];
+    Activations<float> gates = saved(0);
+    float from_output = incoming(0);
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
       carry += from_output;
@@ -222,28 +242,24 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
         shared.grads[i][3][unit] = grads.candidate;
       }
       const int next = i + 1 < count ? i + 1 : i;
-      from_output = shared.incoming[next][unit];
+      from_output = incoming(next);
       sync_block();  // the gradients are complete
-      gates = Activations<float>::read(&saved[next][0][clamped], kWidth);
+      gates = saved(next);
       const float product = weights.multiply_transposed(shared.grads[i]);
       carry = carried_back(starts >> i & 1, carry, mask, product);
     }
     if (!sweep.real) continue;
     const Turns turns = sweep.turns(begin);
-    with_elements<float>(layer.factors, [&](auto* data) {
-      turns.each([&](int turn, int origin) {
-        const auto& own = shared.grads[turns.index(turn)];
-        const Gradients<float> grads{own[0][unit], own[1][unit], own[3][unit], own[2][unit]};
-        const float operand = saved[turns.index(turn)][kSavedPrevious][unit] * mask;
-        put_factors(data, layer, track, origin, unit, grads, operand);
-        totals = totals + (turns.place(turn) < count ? grads : Gradients<float>{});
-      });
+    turns.each([&](int turn, int origin) {
+      const auto& own = shared.grads[turns.index(turn)];
+      const Gradients<float> grads{own[0][unit], own[1][unit], own[3][unit], own[2][unit]};
+      const float operand = saved(turns.index(turn)).slots[kSavedPrevious] * mask;
+      put_factors(track.factors<Stored>(layer, origin) + unit, hidden, grads, operand);
+      totals = totals + (turns.place(turn) < count ? grads : Gradients<float>{});
     });
   }
-  sweep.for_own_padding([&](int step) {
-    with_elements<float>(layer.factors,
-                         [&](auto* data) { put_factors(data, layer, track, step, unit, {}, 0.f); });
-  });
+  sweep.for_own_padding(
+      [&](int step) { put_factors(track.factors<Stored>(layer, step) + unit, hidden, {}, 0.f); });
   const Gradients<float> others{shuffle_xor(totals.reset, 16), shuffle_xor(totals.update, 16),
                                 shuffle_xor(totals.candidate, 16),
                                 shuffle_xor(totals.recurrent, 16)};
@@ -253,35 +269,33 @@ __global__ void __launch_bounds__(kWidth* kReplicas)
   }
 }
 
-template <int kWidth>
+template <int kWidth, class Stored>
 void run(const Queue& queue, const ForwardLayer<float>& layer, Launch shape) {
-  shape.shared_bytes = sizeof(ForwardMemory<kWidth>);
-  launch(queue, block_forward<kWidth>, shape, layer);
+  shape.shared_bytes = sizeof(ForwardMemory<kWidth, Stored>);
+  launch(queue, block_forward<kWidth, Stored>, shape, layer);
 }
 
-template <int kWidth>
+template <int kWidth, class Stored>
 void run(const Queue& queue, const BackwardLayer<float>& layer, Launch shape) {
-  static_assert(sizeof(BackwardMemory<kWidth>) <= 64 << 10, "sm_75 has no more");
-  shape.shared_bytes = sizeof(BackwardMemory<kWidth>);
-  launch(queue, block_backward<kWidth>, shape, layer);
-}
-
-template <class Pass>
-void run_at_width(const Queue& queue, const Pass& layer, int width) {
-  const Launch shape{{layer.sequences.batch, layer.directions, 1}, width * kReplicas};
-  if (width == 32) return run<32>(queue, layer, shape);
-  if (width == 64) return run<64>(queue, layer, shape);
-  run<128>(queue, layer, shape);
+  static_assert(sizeof(BackwardMemory<kWidth, Stored>) <= 64 << 10, "sm_75 has no more");
+  shape.shared_bytes = sizeof(BackwardMemory<kWidth, Stored>);
+  launch(queue, block_backward<kWidth, Stored>, shape, layer);
 }
 
 }  // namespace
 
-void run_blocks(const Queue& queue, const ForwardLayer<float>& layer, int width) {
-  run_at_width(queue, layer, width);
+template <class Pass>
+void run_blocks(const Workspace& workspace, const Pass& layer, int width) {
+  const Launch shape{{layer.sequences.batch, layer.directions, 1}, width * kReplicas};
+  with_stored_type<float>(workspace.operand_dtype(), [&](auto stored) {
+    using Stored = decltype(stored);
+    if (width == 32) return run<32, Stored>(workspace.queue, layer, shape);
+    if (width == 64) return run<64, Stored>(workspace.queue, layer, shape);
+    run<128, Stored>(workspace.queue, layer, shape);
+  });
 }
 
-void run_blocks(const Queue& queue, const BackwardLayer<float>& layer, int width) {
-  run_at_width(queue, layer, width);
-}
+template void run_blocks(const Workspace&, const ForwardLayer<float>&, int);
+template void run_blocks(const Workspace&, const BackwardLayer<float>&, int);
 
 }  // namespace fused_gru::cuda

@@ -25,6 +25,7 @@ struct Layer {
   Norm norm;
   Variant variant;
   Weights weights[2];
+  Matrix recurrent[2];               // weight_hh, in the operands' dtype
   Tensor masks;                      // (D, B, H), optional
   Tensor update_scale, state_scale;  // sequence tensors of width H, optional
   // Zoneout: seeds (D) and their threshold in training, and else the factor of the update scale.
@@ -32,10 +33,10 @@ struct Layer {
   int zoneout_threshold;
   T zoneout_factor;
   // (D, rows, saved_width): see core/saved.h. Until a step has run, the slots of its gates hold
-  // their input terms.
-  T* saved;
-  int saved_width;
-  T* saved_steps;  // (D, saved_step_count, saved_step_width), with batch norm
+  // their input terms. It has the operands' dtype, which may leave half of its room unused.
+  void* saved;
+  int saved_width;  // even in 16 bits, so that rows start on a word
+  T* saved_steps;   // (D, saved_step_count, saved_step_width), with batch norm
   int saved_step_count, saved_step_width;
 };
 
@@ -44,7 +45,7 @@ struct ForwardLayer : Layer<T> {
   bool training;      // if not, a saved row is just the three input terms
   Tensor h0, h_n;     // (D, B, H), optional
   Tensor statistics;  // (D, 2, 3H), optional
-  Tensor output;      // sequence tensor of width D*H
+  Tensor output;      // sequence tensor of width D*H, of the operands' dtype
 };
 
 // Columns of a row of factors, in units of H: the gradients of the three input products, those of
@@ -57,7 +58,7 @@ constexpr int kRecurrentTotal = 3, kGainTotals = 4;
 
 template <class T>
 struct BackwardLayer : Layer<T> {
-  Tensor grad_output;        // sequence tensor of width D*H, optional
+  Tensor grad_output;        // as the output, but optional
   Tensor grad_h_n, grad_h0;  // (D, B, H), optional
   Matrix factors;            // (D * rows, 7H or 8H), of the operands' dtype
   T* totals;                 // (D, B, totals_width)
@@ -74,12 +75,14 @@ template <class T>
 void run_steps(Workspace& workspace, const BackwardLayer<T>& layer,
                const std::vector<int>& first_rows);
 
-void run_blocks(const Queue& queue, const ForwardLayer<float>& layer, int width);
-void run_blocks(const Queue& queue, const BackwardLayer<float>& layer, int width);
+// `Pass` is ForwardLayer<float> or BackwardLayer<float>.
+template <class Pass>
+void run_blocks(const Workspace& workspace, const Pass& layer, int width);
 
-// False if the device refuses the launch. Nothing has run then.
-bool run_grid(Workspace& workspace, const ForwardLayer<float>& layer, const Tiling& tiling);
-bool run_grid(Workspace& workspace, const BackwardLayer<float>& layer, const Tiling& tiling);
+// For the tile, cluster and grid families. False if the device refuses a grid's launch. Nothing has
+// run then.
+bool run_tiles(Workspace& workspace, const ForwardLayer<float>& layer, const Tiling& tiling);
+bool run_tiles(Workspace& workspace, const BackwardLayer<float>& layer, const Tiling& tiling);
 
 // Fills in first_rows and lengths for packed input.
 void upload_packing(Workspace& workspace, const std::vector<int>& first_rows, Sequences& sequences);

@@ -1,99 +1,45 @@
-// The times here are estimates for an H100, from its capacities and published latencies. None is
-// measured. `bench/gpu.py --families` times each family beside the one that is chosen.
 #include "planner.h"
 
 #include <algorithm>
+#include <tuple>
+
+#include "estimates.h"
 
 namespace fused_gru::cuda {
 namespace {
 
-constexpr double kCyclesPerMicrosecond = 1750;
-// For one multiprocessor, when all are busy.
-constexpr double kL2BytesPerCycle = 24, kLoneL2BytesPerCycle = 56, kMemoryBytesPerCycle = 11;
-
-// Multiply-adds of one multiprocessor in a cycle, as cuBLAS reaches them on one step's product.
-double blas_rate(Precision precision) {
-  constexpr double kRates[] = {1600, 1600, 800, 90, 60};
-  return kRates[static_cast<int>(precision)];
-}
-
-// Reading and writing one step's gates and their gradients.
-double traffic_cycles(const Problem& problem, double sequences, const Limits& limits) {
-  const double bytes = sequences * problem.directions * problem.hidden * 40;
-  return bytes / (kMemoryBytesPerCycle * limits.processors);
-}
-
-Plan step_plan(const Problem& problem, const Limits& limits) {
-  const double products = 3. * problem.hidden * problem.hidden * problem.batch * problem.directions;
-  const double cycles = products / (blas_rate(problem.precision) * limits.processors) +
-                        traffic_cycles(problem, problem.batch, limits);
-  const double device = 2 + 3 * problem.directions + cycles / kCyclesPerMicrosecond;
-  const double host = 3 + 6 * problem.directions;
-  return {Family::step, problem.steps * std::max(device, host)};
-}
-
-std::optional<Plan> block_plan(const Problem& problem, const Limits& limits) {
-  // Microseconds: to load the weights, for a step alone, and for a step among many.
-  static constexpr struct {
-    int width;
-    double setup, latency, throughput;
-  } kKernels[] = {{32, 0.5, 0.16, 0.05}, {64, 1.5, 0.22, 0.14}, {128, 4, 0.42, 0.42}};
-  for (const auto& kernel : kKernels) {
-    if (problem.hidden > kernel.width) continue;
-    const double each =
-        divide_up<int64_t>(int64_t{problem.batch} * problem.directions, limits.processors);
-    const double step = std::max(kernel.latency, each * kernel.throughput);
-    return Plan{Family::block, each * kernel.setup + problem.steps * step, kernel.width};
+// Teams that can run at once, in both directions together. A block has a multiprocessor to itself.
+int teams_at_once(const Problem& problem, const Limits& limits, const Choices& choices,
+                  const TileShape& shape) {
+  if (limits.architecture < (problem.precision == Precision::float16 ? 75 : 80)) return 0;
+  // A step has at most 8H factors for each sequence.
+  if (int64_t{problem.batch} * problem.hidden > kLongestStride / 8) return 0;
+  const int slices = divide_up(problem.hidden, shape.units);
+  if ((shape.family == Family::tile) != (slices == 1)) return 0;
+  if (shape.family == Family::tile) return limits.processors;
+  if (shape.family == Family::cluster) {
+    return problem.hidden <= kClusterUnits ? limits.clusters[slices] : 0;
   }
-  return {};
+  const int processors = limits.cooperative ? std::min(limits.processors, choices.processors) : 0;
+  return processors / (slices * problem.directions) * problem.directions;
 }
 
-double grid_microseconds(const Problem& problem, const Tiling& tiling, const Limits& limits) {
-  const int tiles = tiling.unit_tiles * tiling.sequence_tiles, octets = tiling.tile_sequences / 8;
-  const double blocks = tiling.slices * tiling.groups * problem.directions;
-  const double planes = problem.backward ? 3 : 1;
-  // Each fragment of weights takes 4 cycles to leave shared memory, and each of h takes 2 from L1.
-  const double fragments = 2. * tiles * tiling.chunks;
-  const double mma = 3 * octets * (problem.precision == Precision::float32 ? 7 : 2);
-  const double multiply = fragments * std::max(3 * 4 + planes * octets * 2, mma);
-  const double bytes =
-      planes * tiling.sequence_tiles * tiling.tile_sequences * tiling.chunks * kChunkBytes;
-  const double exchange =
-      bytes / std::min(kLoneL2BytesPerCycle, kL2BytesPerCycle * limits.processors / blocks);
-  const double barrier = 2400 + 3 * blocks, gates = 250 * tiles;
-  const double step = std::max(barrier + gates + std::max(multiply, exchange),
-                               traffic_cycles(problem, tiling.launch_sequences(), limits));
-  const double setup = 8000 + tiling.shared_bytes() / 12.;
-  const int launches = divide_up(problem.batch, tiling.launch_sequences());
-  return launches * (setup + problem.steps * step) / kCyclesPerMicrosecond;
+std::optional<Plan> tiled_plan(const Problem& problem, const Limits& limits, const Choices& choices,
+                               int index) {
+  const TileShape& shape = kTileShapes[index];
+  const int at_once = teams_at_once(problem, limits, choices, shape);
+  if (at_once == 0 || (choices.shape >= 0 && index != choices.shape)) return {};
+  // Waves of teams run one after another. The sequences spread evenly over them.
+  const int64_t each_way = std::max(at_once / problem.directions, 1);
+  const int64_t waves = divide_up<int64_t>(problem.batch, shape.sequences * each_way);
+  const int sequences = choices.sequences > 0 ? std::min(choices.sequences, shape.sequences)
+                                              : divide_up<int64_t>(problem.batch, waves * each_way);
+  Tiling tiling = tiling_for(problem, index, sequences);
+  if (tiling.shared_bytes > limits.shared_bytes) return {};
+  tiling.teams = divide_up(problem.batch, tiling.sequences);
+  if (shape.family == Family::grid) tiling.teams = std::min<int>(tiling.teams, each_way);
+  return Plan{shape.family, tiled_microseconds(problem, limits, tiling, at_once), 0, tiling};
 }
-
-std::optional<Plan> grid_plan(const Problem& problem, const Limits& limits) {
-  const bool has_mma = limits.architecture >= (problem.precision == Precision::float16 ? 75 : 80);
-  const int most_units = limits.processors * kMaxTiles * kTileUnits;
-  if (!limits.cooperative || !has_mma || problem.hidden > most_units) return {};
-  const int chunk_units = kChunkBytes / size_of(storage_of(problem.precision));
-  std::optional<Plan> best;
-  Tiling tiling{};
-  tiling.chunks = divide_up(problem.hidden, chunk_units);
-  for (tiling.unit_tiles = 1; tiling.unit_tiles <= kMaxTiles; tiling.unit_tiles *= 2) {
-    // One block to a multiprocessor: a second would only share its pipes.
-    tiling.slices = divide_up(tiling.chunks * chunk_units, tiling.unit_tiles * kTileUnits);
-    const int most_groups = limits.processors / (tiling.slices * problem.directions);
-    if (most_groups == 0 || tiling.shared_bytes() > limits.shared_bytes) continue;
-    for (int sequences = 8; sequences * tiling.unit_tiles <= 16 * kMaxTiles; sequences *= 2) {
-      tiling.tile_sequences = std::min(sequences, 16);
-      tiling.sequence_tiles = sequences / tiling.tile_sequences;
-      const int groups = divide_up(problem.batch, sequences);
-      tiling.groups = divide_up(groups, divide_up(groups, most_groups));
-      const double time = grid_microseconds(problem, tiling, limits);
-      if (!best || time < best->microseconds) best = Plan{Family::grid, time, 0, tiling};
-    }
-  }
-  return best;
-}
-
-}  // namespace
 
 Precision precision_for(const Stack& stack, bool allow_tf32, const Limits& limits) {
   const Dtype input = stack.input.dtype;
@@ -108,15 +54,63 @@ Precision precision_for(const Stack& stack, bool allow_tf32, const Limits& limit
   return allow_tf32 ? Precision::tf32 : Precision::float32;
 }
 
-Plan plan_for(const Problem& problem, const Limits& limits, std::optional<Family> preferred) {
-  Plan best = step_plan(problem, limits);
-  const bool persistent = problem.plain && problem.precision != Precision::float64;
-  if (!persistent || problem.batch == 0 || preferred == Family::step) return best;
-  for (const auto& plan : {block_plan(problem, limits), grid_plan(problem, limits)}) {
-    if (plan && plan->family == preferred) return *plan;
-    if (plan && plan->microseconds < best.microseconds) best = *plan;
+bool cudnn_takes(const Stack& stack, const Limits& limits) {
+  // It counts a tensor's values in 32 bits.
+  const int64_t widest = std::max(stack.inputs, kSlots * stack.directions * stack.hidden);
+  const bool fits =
+      stack.rows > 0 && stack.steps <= 65535 && stack.rows < (int64_t{1} << 31) / widest;
+  return fits && (stack.input.dtype != Dtype::bfloat16 || limits.architecture >= 80);
+}
+
+}  // namespace
+
+Problem problem_of(const Stack& stack, bool allow_tf32, const Limits& limits, bool backward) {
+  return {static_cast<int>(stack.steps),
+          static_cast<int>(stack.batch),
+          static_cast<int>(stack.hidden),
+          static_cast<int>(stack.directions),
+          precision_for(stack, allow_tf32, limits),
+          stack.reset_after && stack.norm == Norm::none && stack.variant().is_plain(),
+          backward};
+}
+
+Plan plan_for(const Problem& problem, const Limits& limits, const Choices& choices) {
+  Plan best{Family::step, step_microseconds(problem, limits)};
+  if (!problem.plain || problem.precision == Precision::float64 || problem.batch == 0) return best;
+  const auto rank = [&](const Plan& plan) {
+    const bool excluded = choices.excluded >> static_cast<int>(plan.family) & 1;
+    return std::tuple(excluded, plan.family != choices.preferred, plan.microseconds);
+  };
+  const auto consider = [&](const Plan& plan) {
+    const bool allowed = is_default(plan.family) || plan.family == choices.preferred;
+    if (allowed && !std::get<0>(rank(plan)) && rank(plan) < rank(best)) best = plan;
+  };
+  if (problem.hidden <= 128) {
+    const int width = problem.hidden <= 32 ? 32 : problem.hidden <= 64 ? 64 : 128;
+    consider({Family::block, block_microseconds(problem, limits, width), width});
+  }
+  for (int shape = 0; shape < kShapes; ++shape) {
+    if (const auto plan = tiled_plan(problem, limits, choices, shape)) consider(*plan);
   }
   return best;
+}
+
+std::string why_cudnn(const Stack& stack, bool training, bool allow_tf32, const Limits& limits,
+                      const Choices& choices) {
+  if (!cudnn_takes(stack, limits)) return {};
+  double ours = 0, theirs = 0;
+  Family slowest{};
+  for (int backward = 0; backward <= training; ++backward) {
+    const Problem problem = problem_of(stack, allow_tf32, limits, backward);
+    const Plan plan = plan_for(problem, limits, choices);
+    if (plan.microseconds > ours) slowest = plan.family;
+    ours += plan.microseconds;
+    theirs += cudnn_microseconds(problem, limits, stack.packed());
+  }
+  // The estimates are good to about a quarter.
+  if (1.25 * ours < theirs) return {};
+  return std::string("the ") + kFamilyNames[static_cast<int>(slowest)] +
+         " family would not clearly be faster";
 }
 
 std::string Plan::describe(const Problem& problem) const {
@@ -127,11 +121,12 @@ std::string Plan::describe(const Problem& problem) const {
     return name + " (" + to_string(int64_t{problem.batch} * problem.directions) + " blocks of " +
            to_string(width) + " units)";
   }
-  const int launches = divide_up(problem.batch, tiling.launch_sequences());
+  const int teams = divide_up(problem.batch, tiling.sequences);
+  const int launches = divide_up(teams, tiling.teams);
   return name + " (" + (launches > 1 ? to_string(launches) + " launches of " : "") +
-         to_string(tiling.slices * tiling.groups * problem.directions) + " blocks of " +
-         to_string(tiling.unit_tiles * kTileUnits) + " units by " +
-         to_string(tiling.sequence_tiles * tiling.tile_sequences) + " sequences)";
+         to_string(int64_t{tiling.teams} * tiling.slices * problem.directions) + " blocks of " +
+         to_string(kTileShapes[tiling.shape].units) + " units by " + to_string(tiling.sequences) +
+         " sequences)";
 }
 
 }  // namespace fused_gru::cuda

@@ -11,9 +11,7 @@ constexpr int kReplicas = 2;
 FUSED_GRU_DEVICE int own_unit() { return threadIdx.x / 32 * 16 + threadIdx.x % 16; }
 FUSED_GRU_DEVICE int own_replica() { return threadIdx.x / 16 % 2; }
 
-struct alignas(16) Quad {
-  float at[4];
-};
+using Quad = Vector<float, 4>;
 
 // Forward, a unit needs its row of each gate times h. Backward (`kTransposed`), it needs the sum
 // over the gates of its column times that gate's gradient.
@@ -37,10 +35,11 @@ class RegisterWeights {
   };
 
   // Ends with a barrier. Weights past `hidden` are zero.
-  FUSED_GRU_DEVICE void load(const Tensor& weight, int hidden, Staging& staging) {
+  template <class Stored>
+  FUSED_GRU_DEVICE void load(const Matrix& weight, int hidden, Staging& staging) {
 #pragma unroll 1
     for (int piece = 0; piece < 3 * kStrips; ++piece) {
-      stage(weight, hidden, piece / kStrips, piece % kStrips * kStrip, staging);
+      stage<Stored>(weight, hidden, piece / kStrips, piece % kStrips * kStrip, staging);
       sync_block();
       // Registers need indices that are known at compile time.
 #pragma unroll
@@ -111,7 +110,8 @@ class RegisterWeights {
   }
 
   // staging[unit][k] = W[unit][first + k] of one gate's matrix W, or of its transpose.
-  static FUSED_GRU_DEVICE void stage(const Tensor& weight, int hidden, int gate, int first,
+  template <class Stored>
+  static FUSED_GRU_DEVICE void stage(const Matrix& weight, int hidden, int gate, int first,
                                      Staging& staging) {
     constexpr int kColumns = kTransposed ? kWidth : kStrip, kRowStep = kThreads / kColumns;
     constexpr int kCount = kWidth * kStrip / kThreads;
@@ -119,24 +119,23 @@ class RegisterWeights {
     const int own_row = row + (kTransposed ? first : 0);
     const int own_column = column + (kTransposed ? 0 : first);
     const int rows_left = own_column < hidden ? hidden - own_row : 0;
-    const int64_t offset = offset_of(weight, 0, gate * hidden + own_row, own_column);
-    with_elements<float>(weight, [&](auto* data) {
-      constexpr int kBatch = 16;  // loads in flight
+    const Stored* next = static_cast<const Stored*>(weight.data) +
+                         (gate * hidden + own_row) * weight.pitch + own_column;
+    constexpr int kBatch = 16;  // loads in flight
 #pragma unroll 1
-      for (int done = 0; done < kCount * kRowStep; done += kBatch * kRowStep) {
-        std::remove_reference_t<decltype(*data)> values[kBatch] = {};
+    for (int done = 0; done < kCount * kRowStep; done += kBatch * kRowStep) {
+      uint32_t values[kBatch] = {};
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int down = done + i * kRowStep;
-          if (down < rows_left) values[i] = data[offset + down * weight.stride[1]];
-        }
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int down = row + done + i * kRowStep;
-          (kTransposed ? staging.at[column][down] : staging.at[down][column]) = widen(values[i]);
-        }
+      for (int i = 0; i < kBatch; ++i, next += kRowStep * weight.pitch) {
+        load_if(done + i * kRowStep < rows_left, values[i], next);
       }
-    });
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int down = row + done + i * kRowStep;
+        (kTransposed ? staging.at[column][down] : staging.at[down][column]) =
+            value_of<Stored>(values[i]);
+      }
+    }
   }
 
   // Left undefined until load() sets them, nvcc 13.0 gives all the pieces the same registers.

@@ -2,6 +2,7 @@
 // second body, which simulates a GPU.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/host.h"
@@ -9,11 +10,15 @@
 
 namespace fused_gru::cuda {
 
+constexpr int kLargestCluster = 16;
+
 struct Limits {
   int architecture;  // of the PTX behind the code that the device runs: 80 for compute_80
   int processors;
   int shared_bytes;  // the most that one block may ask for
   bool cooperative;
+  // For each size of cluster, how many can run at once with one block to a multiprocessor.
+  int clusters[kLargestCluster + 1];
 };
 
 // Where a pass runs.
@@ -28,12 +33,15 @@ struct Launch {
   int threads;
   int shared_bytes = 0;
   bool cooperative = false;
+  int cluster = 1;  // blocks, along the first dimension
 };
 
 // The cuBLAS functions that are used, with int for its enumerations.
 struct BlasLibrary {
   int (*get_math_mode)(void* handle, int* mode);
   int (*set_math_mode)(void* handle, int mode);
+  int (*set_workspace)(void* handle, void* memory, size_t bytes);
+  int (*set_stream)(void* handle, void* stream);
   int (*gemm)(void* handle, int transpose_a, int transpose_b, int m, int n, int k,
               const void* alpha, const void* a, int a_type, int lda, const void* b, int b_type,
               int ldb, const void* beta, void* c, int c_type, int ldc, int compute_type,
@@ -49,7 +57,7 @@ namespace runtime {
 // What a tensor must be on: a simulated GPU takes CPU tensors.
 extern const DeviceType kDeviceType;
 
-// Gives this thread the device's context, which a new thread lacks until it has used CUDA.
+// Gives this thread the device's context if it has none, as a new thread has until it uses CUDA.
 void attach(int device_index);
 Limits limits(Device device);
 host::Buffer allocate(int64_t bytes, Device device);

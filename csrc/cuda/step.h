@@ -99,14 +99,4 @@ struct StepRows {
   }
 };
 
-template <class T>
-std::vector<Matrix> recurrent_weights(Workspace& workspace, const Layer<T>& layer) {
-  std::vector<Matrix> weights;
-  for (int direction = 0; direction < layer.directions; ++direction) {
-    const Extent extent{1, layer.gates * layer.hidden, layer.hidden};
-    weights.push_back(workspace.operand(layer.weights[direction].weight_hh, extent));
-  }
-  return weights;
-}
-
 }  // namespace fused_gru::cuda

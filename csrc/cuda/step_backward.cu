@@ -17,17 +17,15 @@ struct BackwardStep {
 };
 
 // One sequence's rows at one step.
-template <class T>
+template <class T, class Stored>
 struct Rows {
   const BackwardLayer<T>& layer;
-  const T* saved;
+  const Stored* saved;
   T* totals;
   T* terms;
-  int64_t factors;  // an offset
+  Stored* factors;
 
-  FUSED_GRU_DEVICE void put_factor(int column, T value) const {
-    with_elements<T>(layer.factors, [&](auto* data) { put(data[factors + column], value); });
-  }
+  FUSED_GRU_DEVICE void put_factor(int column, T value) const { put(factors[column], value); }
 
   // Stores the gradients of a gate's input term and of its recurrent term.
   FUSED_GRU_DEVICE void put_gate(Gate gate, int unit, const BackwardUnit<T>& own) const {
@@ -52,7 +50,7 @@ struct Rows {
           if (gate < first || gate >= end) continue;
           const int column = gate * hidden + unit;
           body(gate, column, terms[column] * load<T>(gain, 0, 0, column),
-               saved[kSavedNormalised * hidden + column]);
+               widen(saved[kSavedNormalised * hidden + column]));
         }
       });
     };
@@ -64,7 +62,7 @@ struct Rows {
     });
     to_means(means, hidden);
     for_each_term([&](int gate, int column, T grad, T standard) {
-      const T scale = saved[kSavedScales * hidden + gate];
+      const T scale = widen(saved[kSavedScales * hidden + gate]);
       put_factor(kRecurrentFactors * hidden + column,
                  norm::backward(grad, standard, means[gate], means[3 + gate], scale));
     });
@@ -72,18 +70,18 @@ struct Rows {
 };
 
 // From the gradient of a step's scaled state to those of the state and of its scale.
-template <class T>
+template <class Stored, class T>
 FUSED_GRU_DEVICE void unscale(const BackwardLayer<T>& layer, const Track& track, int step, int unit,
                               T& grad) {
   const int origin = origin_of(layer.sequences, step);
-  const auto gates = Activations<T>::read(track.saved(layer, origin) + unit, layer.hidden);
+  const auto gates = Activations<T>::read(track.saved<Stored>(layer, origin) + unit, layer.hidden);
   BackwardUnit<T> own{options_at(layer, track, step, unit), gates};
   step::backward_state(own, grad);
   if (!layer.state_scale_grads) return;
   layer.state_scale_grads[track.row(layer, origin) * layer.hidden + unit] += own.of_state_scale;
 }
 
-template <class T>
+template <class T, class Stored>
 __global__ void __launch_bounds__(kStepThreads)
     step_backward(const __grid_constant__ BackwardStep<T> pass) {
   const BackwardLayer<T>& layer = pass.layer;
@@ -106,7 +104,7 @@ __global__ void __launch_bounds__(kStepThreads)
     for_each_unit(hidden, [&](int unit) {
       if (before < track.length) {
         T grad = carried_back(false, carry[unit], track.mask(layer, unit), products[unit]);
-        if (layer.variant.scales_state) unscale(layer, track, before, unit, grad);
+        if (layer.variant.scales_state) unscale<Stored>(layer, track, before, unit, grad);
         carry[unit] = starts ? T(0) : grad;
       }
       if (pass.phase == Phase::boundary)
@@ -118,9 +116,10 @@ __global__ void __launch_bounds__(kStepThreads)
   const int step = step_at(pass.position, sequences.steps, !direction);
   if (step >= track.length && !is_padded(sequences)) return;
   const int origin = origin_of(sequences, step);
-  const Rows<T> rows{layer, track.saved(layer, origin), totals,
-                     pass.terms ? track.own(layer, pass.terms, layer.gates * hidden) : nullptr,
-                     track.row(layer, origin) * layer.factors.pitch};
+  const Rows<T, Stored> rows{
+      layer, track.saved<Stored>(layer, origin), totals,
+      pass.terms ? track.own(layer, pass.terms, layer.gates * hidden) : nullptr,
+      track.factors<Stored>(layer, origin)};
   if (step >= track.length) {
     return for_each_unit(hidden, [&](int unit) {
       for (int column = unit; column < layer.factors.pitch; column += hidden) {
@@ -170,7 +169,6 @@ void run_steps(Workspace& workspace, const BackwardLayer<T>& layer,
   const Sequences& sequences = layer.sequences;
   const int hidden = layer.hidden;
   const int64_t tracks = int64_t{layer.directions} * sequences.batch;
-  const std::vector<Matrix> weights = recurrent_weights(workspace, layer);
   const Matrix products = workspace.matrix(tracks, hidden, workspace.sum_dtype());
   const bool has_terms = layer.norm != Norm::none || layer.variant.coupled_gates;
   const bool owes_start = layer.grad_h0 || layer.state_scale_grads;
@@ -181,10 +179,14 @@ void run_steps(Workspace& workspace, const BackwardLayer<T>& layer,
                        0,
                        Phase::whole,
                        {}};
-  const Launch shape = step_launch(layer);
+  const auto run_kernel = [&] {
+    with_stored_type<T>(workspace.operand_dtype(), [&](auto stored) {
+      launch(workspace.queue, step_backward<T, decltype(stored)>, step_launch(layer), pass);
+    });
+  };
   const auto run = [&](Phase phase, int first_gate, int gates) {
     pass.phase = phase, pass.gates = {first_gate, first_gate + gates};
-    launch(workspace.queue, step_backward<T>, shape, pass);
+    run_kernel();
     if (layer.norm == Norm::batch)
       run_batch_norm(workspace.queue, layer, pass.position, pass.gates, pass.terms);
     // The very last product serves only the gradients of h0 and of the first step's state scale.
@@ -193,7 +195,7 @@ void run_steps(Workspace& workspace, const BackwardLayer<T>& layer,
       const StepRows rows(sequences, first_rows, pass.position, !direction);
       const Matrix grads = layer.factors.from(int64_t{direction} * layer.rows + rows.first,
                                               (kRecurrentFactors + first_gate) * hidden);
-      workspace.multiply(grads, weights[direction].from(first_gate * hidden, 0),
+      workspace.multiply(grads, layer.recurrent[direction].from(first_gate * hidden, 0),
                          products.from(int64_t{direction} * sequences.batch, 0), rows.count, hidden,
                          gates * hidden);
     }
@@ -207,7 +209,7 @@ void run_steps(Workspace& workspace, const BackwardLayer<T>& layer,
     }
   }
   pass.phase = Phase::boundary;
-  if (owes_start) launch(workspace.queue, step_backward<T>, shape, pass);
+  if (owes_start) run_kernel();
 }
 
 template void run_steps(Workspace&, const BackwardLayer<float>&, const std::vector<int>&);

@@ -1,5 +1,5 @@
 // Batch norm in training, for the step family. A block takes 32 columns of one direction, and its
-// warps share out the sequences.
+// warps share out the sequences. With a norm, nothing is stored in 16 bits.
 #include "step.h"
 
 namespace fused_gru::cuda {
@@ -43,7 +43,7 @@ struct Column {
   }
   FUSED_GRU_DEVICE T* saved_normalised(const Track& track) const {
     const int origin = origin_of(layer.sequences, step);
-    return track.saved(layer, origin) + kSavedNormalised * layer.hidden + index;
+    return track.saved<T>(layer, origin) + kSavedNormalised * layer.hidden + index;
   }
   FUSED_GRU_DEVICE T parameter(const Tensor& vector) const {
     return exists ? load<T>(vector, 0, 0, index) : T(1);
@@ -136,10 +136,7 @@ __global__ void __launch_bounds__(kStepThreads)
     totals[kGainTotals * layer.hidden + column.index] += product(track);
     const T found = norm::backward(grad(track), *column.saved_normalised(track),
                                    step.mean_grad(mean), step.mean_product(mean_product), scale);
-    const int64_t row = track.row(layer, origin) * layer.factors.pitch;
-    with_elements<T>(layer.factors, [&](auto* factors) {
-      put(factors[row + kRecurrentFactors * layer.hidden + column.index], found);
-    });
+    track.factors<T>(layer, origin)[kRecurrentFactors * layer.hidden + column.index] = found;
   });
 }
 

@@ -45,7 +45,7 @@ FUSED_GRU_DEVICE void normalise(const ForwardLayer<T>& layer, const Track& track
   });
 }
 
-template <class T>
+template <class T, class Stored>
 __global__ void __launch_bounds__(kStepThreads)
     step_forward(const __grid_constant__ ForwardStep<T> pass) {
   const ForwardLayer<T>& layer = pass.layer;
@@ -74,14 +74,16 @@ __global__ void __launch_bounds__(kStepThreads)
   const int origin = origin_of(sequences, step);
   if (step >= track.length) {
     if (!is_padded(sequences)) return;
-    return for_each_unit(hidden, [&](int unit) { store_output(layer, track, origin, unit, T(0)); });
+    return for_each_unit(hidden,
+                         [&](int unit) { store_output<Stored>(layer, track, origin, unit, T(0)); });
   }
 
-  T* saved = track.saved(layer, origin);
+  Stored* saved = track.saved<Stored>(layer, origin);
   T* state = track.own(layer, pass.state, hidden);
   T* products = track.own(layer, pass.products, layer.gates * hidden);
   if (layer.norm == Norm::layer) {
-    normalise(layer, track, products, saved, pass.gates.first, pass.gates.end);
+    normalise(layer, track, products, track.saved<T>(layer, origin), pass.gates.first,
+              pass.gates.end);
   }
   const bool first = step == step_at(0, track.length, direction);
   const bool last = step == step_at(track.length - 1, track.length, direction);
@@ -94,16 +96,16 @@ __global__ void __launch_bounds__(kStepThreads)
                                : state[unit];
     // With coupled gates, `update` is the candidate's column. The equations ignore what it loads.
     const int update = hidden + unit, candidate = (layer.gates - 1) * hidden + unit;
-    const T inputs[] = {saved[unit], saved[update], saved[candidate]};
+    const T inputs[] = {widen(saved[unit]), widen(saved[update]), widen(saved[candidate])};
     const T terms[] = {products[unit], products[update], products[candidate]};
-    const ForwardUnit<T> own{
+    const ForwardUnit<T, Stored> own{
         options_at(layer, track, step, unit),    inputs, terms, biases, previous,
         layer.training ? saved + unit : nullptr, hidden};
     if (pass.phase == Phase::gates) {
       return store(pass.operand, direction, sequence, unit, step::forward_reset(own));
     }
     const T next = pass.phase == Phase::whole ? step::forward(own) : step::forward_candidate(own);
-    store_output(layer, track, origin, unit, next);
+    store_output<Stored>(layer, track, origin, unit, next);
     if (last) return store(layer.h_n, direction, sequence, unit, next);
     state[unit] = next;
     publish(unit, next_starts ? T(0) : next, next_step);
@@ -118,7 +120,6 @@ void run_steps(Workspace& workspace, const ForwardLayer<T>& layer,
   const Sequences& sequences = layer.sequences;
   const int hidden = layer.hidden;
   const Extent states{layer.directions, sequences.batch, hidden};
-  const std::vector<Matrix> weights = recurrent_weights(workspace, layer);
   const Matrix products =
       workspace.matrix(states.rows(), layer.gates * hidden, workspace.sum_dtype());
 
@@ -141,21 +142,26 @@ void run_steps(Workspace& workspace, const ForwardLayer<T>& layer,
   double* const sums =
       batch_norm ? workspace.allocate<double>(kBatchNormSums * layer.directions * products.pitch)
                  : nullptr;
-  const Launch shape = step_launch(layer);
+  const auto run_kernel = [&] {
+    with_stored_type<T>(workspace.operand_dtype(), [&](auto stored) {
+      launch(workspace.queue, step_forward<T, decltype(stored)>, step_launch(layer), pass);
+    });
+  };
   const auto run = [&](Phase phase, int first_gate, int gates) {
     for (int direction = 0; direction < layer.directions; ++direction) {
       const int64_t slab = int64_t{direction} * sequences.batch;
       const StepRows rows(sequences, first_rows, pass.position, direction);
-      workspace.multiply(
-          operand.from(slab, 0), weights[direction].from(first_gate * hidden, 0).transpose(),
-          products.from(slab, first_gate * hidden), rows.count, gates * hidden, hidden);
+      workspace.multiply(operand.from(slab, 0),
+                         layer.recurrent[direction].from(first_gate * hidden, 0).transpose(),
+                         products.from(slab, first_gate * hidden), rows.count, gates * hidden,
+                         hidden);
     }
     pass.phase = phase, pass.gates = {first_gate, first_gate + gates};
     if (batch_norm)
       run_batch_norm(workspace.queue, layer, pass.position, pass.gates, pass.products, sums);
-    launch(workspace.queue, step_forward<T>, shape, pass);
+    run_kernel();
   };
-  if (!h0) launch(workspace.queue, step_forward<T>, shape, pass);
+  if (!h0) run_kernel();
   for (; pass.position < sequences.steps; ++pass.position) {
     if (layer.reset_after) {
       run(Phase::whole, 0, layer.gates);

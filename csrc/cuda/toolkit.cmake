@@ -70,12 +70,14 @@ function(find_cuda_toolkit)
     return()
   endif()
 
-  # The kernels use nothing newer than compute_80, so all later chips share one run of the front end.
+  # The kernels use nothing newer than compute_90, so all later chips share one run of the front end.
   foreach(kind binaries portable)
     foreach(number ${${kind}})
-      set(virtual 80)
+      set(virtual 90)
       if(number LESS 80)
         set(virtual 75)
+      elseif(number LESS 90)
+        set(virtual 80)
       endif()
       if(kind STREQUAL "binaries")
         list(APPEND flags -gencode=arch=compute_${virtual},code=sm_${number})

@@ -60,16 +60,18 @@ struct Activations {
   T slots[kSlots];
 
   // From memory in which they lie `pitch` apart.
-  static FUSED_GRU_DEVICE Activations read(const T* first, int pitch) {
+  template <class Stored>
+  static FUSED_GRU_DEVICE Activations read(const Stored* first, int pitch) {
     Activations found;
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) found.slots[slot] = first[slot * pitch];
+    for (int slot = 0; slot < kSlots; ++slot) found.slots[slot] = widen(first[slot * pitch]);
     return found;
   }
 
-  FUSED_GRU_DEVICE void write(T* first, int pitch) const {
+  template <class Stored>
+  FUSED_GRU_DEVICE void write(Stored* first, int pitch) const {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) first[slot * pitch] = slots[slot];
+    for (int slot = 0; slot < kSlots; ++slot) put(first[slot * pitch], slots[slot]);
   }
 
   FUSED_GRU_DEVICE T next_state() const {
@@ -92,13 +94,13 @@ struct UnitOptions {
 };
 
 // The unit of core/step.h for a forward step.
-template <class T>
+template <class T, class Stored = T>
 struct ForwardUnit : UnitOptions<T> {
   const T (&inputs)[kGates];
   const T (&products)[kGates];
   const Biases<T>& biases;
   T before;
-  T* saved;  // null to save nothing
+  Stored* saved;  // null to save nothing
   int pitch;
 
   FUSED_GRU_DEVICE T input(Gate gate) const { return inputs[gate] + biases.input[gate]; }
@@ -107,7 +109,7 @@ struct ForwardUnit : UnitOptions<T> {
   }
   FUSED_GRU_DEVICE T previous() const { return before; }
   FUSED_GRU_DEVICE void save(Slot slot, T value) const {
-    if (saved) saved[slot * pitch] = value;
+    if (saved) put(saved[slot * pitch], value);
   }
 };
 
@@ -122,17 +124,10 @@ FUSED_GRU_DEVICE Activations<T> activations_of(const T (&inputs)[kGates],
   return found;
 }
 
-template <class T>
+template <class Stored, class T>
 FUSED_GRU_DEVICE void store_output(const ForwardLayer<T>& layer, const Track& track, int origin,
                                    int unit, T value) {
-  store(layer.output, origin, track.sequence, track.direction * layer.hidden + unit, value);
-}
-
-template <class T>
-FUSED_GRU_DEVICE void store_step(const ForwardLayer<T>& layer, const Track& track, int origin,
-                                 int unit, const Activations<T>& gates) {
-  if (layer.training) gates.write(track.saved(layer, origin) + unit, layer.hidden);
-  store_output(layer, track, origin, unit, gates.next_state());
+  put(track.in<Stored>(layer.output, layer.hidden, unit)[origin * layer.output.stride[0]], value);
 }
 
 // The gradients of the gates' sums and of n's recurrent term.
@@ -179,16 +174,23 @@ FUSED_GRU_DEVICE T carried_back(bool starts, T direct, T mask, T product) {
   return starts ? T(0) : direct + mask * product;
 }
 
-// Without layer norm, and with the reset after. `factors` is layer.factors under its own type.
-template <class Element, class T>
-FUSED_GRU_DEVICE void put_factors(Element* factors, const BackwardLayer<T>& layer,
-                                  const Track& track, int origin, int unit,
-                                  const Gradients<T>& grads, T operand) {
-  Element* first = factors + track.row(layer, origin) * layer.factors.pitch + unit;
-  const T values[] = {grads.reset,  grads.update,    grads.candidate, grads.reset,
-                      grads.update, grads.recurrent, operand};
+// Without a norm, and with the reset after.
+struct Factors {
+  float at[kOperandFactor + 1];
+};
+
+FUSED_GRU_DEVICE Factors factors_of(const Gradients<float>& grads, float operand) {
+  return {{grads.reset, grads.update, grads.candidate, grads.reset, grads.update, grads.recurrent,
+           operand}};
+}
+
+// `first` is the unit's place in a row of factors.
+template <class Stored>
+FUSED_GRU_DEVICE void put_factors(Stored* first, int hidden, const Gradients<float>& grads,
+                                  float operand) {
+  const Factors factors = factors_of(grads, operand);
 #pragma unroll
-  for (int i = 0; i <= kOperandFactor; ++i) put(first[i * layer.hidden], values[i]);
+  for (int i = 0; i <= kOperandFactor; ++i) put(first[i * hidden], factors.at[i]);
 }
 
 template <class T>

@@ -1,6 +1,5 @@
 #include "workspace.h"
 
-#include <climits>
 #include <stdexcept>
 
 namespace fused_gru::cuda {
@@ -21,7 +20,28 @@ void check(int status) {
   if (status != 0) throw std::runtime_error("cuBLAS error in fused_gru: " + std::to_string(status));
 }
 
+const BlasLibrary& blas() {
+  static const BlasLibrary library = runtime::find_blas();
+  return library;
+}
+
 }  // namespace
+
+BlasLoan::BlasLoan(const Queue& queue) : stream_(queue.stream) {
+  // Without scratch of its own, cuBLAS shares a pool among streams, and results stop repeating.
+  // These are the sizes that its manual recommends.
+  const int bytes = queue.limits.architecture >= 90 ? 32 << 20 : 4 << 20;
+  scratch_ = runtime::allocate(bytes, queue.device);
+  // The handle is this thread's own. Its mode follows torch's flag for matmul, not that for RNNs.
+  check(blas().get_math_mode(settings.blas_handle, &math_mode_));
+  check(blas().set_workspace(settings.blas_handle, scratch_.data, bytes));
+  check(blas().set_math_mode(settings.blas_handle, kDisallowReducedPrecisionReduction));
+}
+
+BlasLoan::~BlasLoan() {
+  blas().set_math_mode(settings.blas_handle, math_mode_);
+  blas().set_stream(settings.blas_handle, stream_);  // also takes the scratch away
+}
 
 std::optional<Matrix> Workspace::in_place(const Tensor& tensor, const Extent& extent, Dtype dtype) {
   const int64_t* stride = tensor.stride;
@@ -30,7 +50,8 @@ std::optional<Matrix> Workspace::in_place(const Tensor& tensor, const Extent& ex
                                            : extent.columns;
   const bool regular = (extent.columns == 1 || stride[2] == 1) &&
                        (extent.outer == 1 || stride[0] == extent.inner * pitch);
-  if (!tensor || tensor.dtype != dtype || !regular || pitch < extent.columns || pitch > INT_MAX) {
+  if (!tensor || tensor.dtype != dtype || !regular || pitch < extent.columns ||
+      pitch > kLongestStride) {
     return {};
   }
   return Matrix{tensor.data, dtype, pitch};
@@ -45,7 +66,6 @@ Matrix Workspace::operand(const Tensor& tensor, const Extent& extent, const Tens
 
 void Workspace::multiply(const Matrix& left, const Matrix& right, const Matrix& result,
                          int64_t rows, int64_t columns, int64_t depth, bool add) const {
-  static const BlasLibrary blas = runtime::find_blas();
   static constexpr float kFloats[] = {0, 1};
   static constexpr double kDoubles[] = {0, 1};
   const bool wide = precision == Precision::float64;
@@ -56,19 +76,11 @@ void Workspace::multiply(const Matrix& left, const Matrix& right, const Matrix& 
   const int compute = wide                           ? kCompute64
                       : precision == Precision::tf32 ? kCompute32FastTf32
                                                      : kCompute32;
-
-  // The handle is this thread's own. Its mode follows torch's flag for matmul, not that for RNNs.
-  void* handle = settings.blas_handle;
-  int mode;
-  check(blas.get_math_mode(handle, &mode));
-  check(blas.set_math_mode(handle, kDisallowReducedPrecisionReduction));
   // cuBLAS is column-major, so it computes the transpose: right' * left'.
-  const int status = blas.gemm(handle, right.transposed, left.transposed, columns, rows, depth,
-                               scalar(1), right.data, type_of(right), right.pitch, left.data,
-                               type_of(left), left.pitch, scalar(add), result.data, type_of(result),
-                               result.pitch, compute, kDefaultAlgorithm);
-  check(blas.set_math_mode(handle, mode));
-  check(status);
+  check(blas().gemm(settings.blas_handle, right.transposed, left.transposed, columns, rows, depth,
+                    scalar(1), right.data, type_of(right), right.pitch, left.data, type_of(left),
+                    left.pitch, scalar(add), result.data, type_of(result), result.pitch, compute,
+                    kDefaultAlgorithm));
 }
 
 }  // namespace fused_gru::cuda

@@ -1,6 +1,7 @@
 // What a pass has at hand on the host: its queue, scratch memory and matrix products.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <optional>
 #include <vector>
@@ -13,14 +14,12 @@ namespace fused_gru::cuda {
 struct Settings {
   void* blas_handle = nullptr;  // on the current stream
   bool allow_tf32 = false;
-  // For the self-check, the tests and tuning.
-  std::optional<Family> preferred;
-  int processors = 0;  // plan for no more than these, if positive
+  Choices choices;
 };
 
 inline thread_local Settings settings;
 // Time loops that each family has run. The self-check and the tests prove with it which one ran.
-inline std::atomic<int64_t> loops_run[3];
+inline std::atomic<int64_t> loops_run[kFamilies];
 
 // Row-major.
 struct Matrix {
@@ -45,6 +44,19 @@ struct Extent {
   }
 };
 
+// Has torch's cuBLAS handle serve a pass, and then leaves it as torch expects it.
+class BlasLoan {
+ public:
+  explicit BlasLoan(const Queue& queue);
+  ~BlasLoan();
+  BlasLoan(const BlasLoan&) = delete;
+
+ private:
+  void* const stream_;
+  host::Buffer scratch_;
+  int math_mode_;
+};
+
 // Memory goes back to torch's allocator with this object, for later work on the same stream.
 class Workspace {
  public:
@@ -56,6 +68,19 @@ class Workspace {
   Dtype operand_dtype() const { return storage_of(precision); }
   Dtype sum_dtype() const {
     return precision == Precision::float64 ? Dtype::float64 : Dtype::float32;
+  }
+
+  // Whether a time loop can write an output, or `read` its gradient, where it lies.
+  bool suits_time_loop(const Tensor& tensor, bool read) const {
+    const int64_t longest = std::max(tensor.stride[0], tensor.stride[1]);
+    const bool whole_words =
+        pitch_for(tensor.stride[0] | tensor.stride[1]) == (tensor.stride[0] | tensor.stride[1]);
+    return tensor.dtype == operand_dtype() && longest <= kLongestStride && (whole_words || !read);
+  }
+
+  // Rows of operands in 16 bits start on a word.
+  int64_t pitch_for(int64_t columns) const {
+    return size_of(operand_dtype()) == 2 ? columns + columns % 2 : columns;
   }
 
   template <class T>
@@ -89,7 +114,8 @@ class Workspace {
   void copy(const Tensor& source, const Tensor& target, const Extent& extent,
             const Tensor& lengths = {}) const;
 
-  // result (rows, columns) = left (rows, depth) * right (depth, columns), or += with `add`.
+  // result (rows, columns) = left (rows, depth) * right (depth, columns), or += with `add`. It
+  // needs a BlasLoan.
   void multiply(const Matrix& left, const Matrix& right, const Matrix& result, int64_t rows,
                 int64_t columns, int64_t depth, bool add = false) const;
 

@@ -149,6 +149,10 @@ int64_t saved_size(int32_t hidden, int16_t layers, bool bidirectional, py::handl
 
 }  // namespace
 
+const Forward& pass_in(py::handle descriptor, const Backend& backend) {
+  return descriptor_in<ForwardDescriptor>(descriptor, backend).pass;
+}
+
 Call read_call(py::handle record) {
   Call call;
   Problems problems;
@@ -185,7 +189,7 @@ void bind_backend(py::module_& module, const Backend& backend) {
   });
   module.def("backward", [&](py::handle descriptor) { backward(backend, descriptor); });
   module.def("explain", [&](py::handle descriptor, bool training) {
-    return backend.explain(descriptor_in<ForwardDescriptor>(descriptor, backend).pass, training);
+    return backend.explain(pass_in(descriptor, backend), training);
   });
   module.def("empty_like_each", empty_like_each);
   module.def("aliases_of", aliases_of);

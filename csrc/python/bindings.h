@@ -16,6 +16,9 @@ void bind_cuda(pybind11::module_& module);
 // Part of an instruction set's: frozen_bindings.cpp.
 void bind_frozen(pybind11::module_& module, const InstructionSet& kernels);
 
+// The pass in a descriptor that `backend` has read.
+const Forward& pass_in(pybind11::handle descriptor, const Backend& backend);
+
 // From a Call of fused_gru/_call.py. The first throws Refusal. The second gives a descriptor, or a
 // string with the reason for refusing; `weights` are null unless the call is frozen.
 Call read_call(pybind11::handle record);

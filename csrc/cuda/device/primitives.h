@@ -25,6 +25,10 @@ __device__ __forceinline__ T* shared_memory() {
   return reinterpret_cast<T*>(bytes);
 }
 
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
 
 // The two halves of cooperative groups' grid.sync(). What any thread wrote before arriving, every
@@ -39,26 +43,81 @@ __device__ __forceinline__ void wait_grid(Arrival arrival) {
   cooperative_groups::this_grid().barrier_wait(static_cast<Arrival&&>(arrival));
 }
 
+// With a condition in C++, nvcc would branch around each access of a time loop, which takes longer
+// than the step's arithmetic.
+#define FUSED_GRU_IF(operand, instruction) \
+  "{ .reg .pred wanted; setp.ne.b32 wanted, " operand ", 0; @wanted " instruction "; }"
+
+// T has 16 or 32 bits.
+template <class T>
+__device__ __forceinline__ void load_if(bool wanted, uint32_t& bits, const T* global) {
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(FUSED_GRU_IF("%2", "ld.global.u16 %0, [%1]")
+                 : "+r"(bits)
+                 : "l"(global), "r"(int{wanted}));
+  } else {
+    asm volatile(FUSED_GRU_IF("%2", "ld.global.b32 %0, [%1]")
+                 : "+r"(bits)
+                 : "l"(global), "r"(int{wanted}));
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_if(bool wanted, T* global, uint32_t bits) {
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(FUSED_GRU_IF("%2", "st.global.b16 [%0], %1")::"l"(global),
+                 "h"(static_cast<uint16_t>(bits)), "r"(int{wanted}));
+  } else {
+    asm volatile(FUSED_GRU_IF("%2", "st.global.b32 [%0], %1")::"l"(global), "r"(bits),
+                 "r"(int{wanted}));
+  }
+}
+
+// The same value, which the compiler then keeps in a register: it cannot work it out again. All
+// lanes must come here.
+__device__ __forceinline__ int opaque(int value) {
+  return __shfl_sync(0xffffffff, value, threadIdx.x % 32);
+}
+
+// The same address, which the compiler must then use as it is, and not form in some other way.
+template <class T>
+__device__ __forceinline__ T* fresh(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(0xffffffff, value, lanes);
 }
 
-// Starts a copy from global to shared memory. It is complete once this thread has waited.
-__device__ __forceinline__ void start_copy(float* shared, const float* global) {
+// Starts a copy from global to shared memory, of the aligned word that a value lies in. The value
+// keeps its place in the word.
+template <class T>
+__device__ __forceinline__ void start_copy_if(bool wanted, uint32_t* shared, const T* global) {
+  const auto word = reinterpret_cast<uintptr_t>(global) & ~uintptr_t{sizeof(T) == 2 ? 3 : 0};
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
-               "l"(__cvta_generic_to_global(global))
-               : "memory");
+  asm volatile(
+      FUSED_GRU_IF("%2", "cp.async.ca.shared.global [%0], [%1], 4")::"r"(shared_address(shared)),
+      "l"(word), "r"(int{wanted})
+      : "memory");
 #else
-  *shared = *global;
+  if (wanted) *shared = *reinterpret_cast<const uint32_t*>(word);
 #endif
 }
 
+// The copies that this thread has started since the last call become a group.
+__device__ __forceinline__ void group_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all its groups but the last `kLeft`.
+template <int kLeft>
 __device__ __forceinline__ void wait_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
 #endif
 }
 
@@ -161,6 +220,63 @@ __device__ __forceinline__ void mma_tf32(float (&c)[4], const uint32_t (&a)[4], 
 #else
   __trap();
 #endif
+}
+
+// Clusters need sm_90, and the planner never asks for them on older code.
+#if __CUDA_ARCH__ >= 900
+#define FUSED_GRU_SM_90(...) asm volatile(__VA_ARGS__)
+#else
+#define FUSED_GRU_SM_90(...) __trap()
+#endif
+
+// The two halves of a barrier for all threads of a cluster, which orders memory as the grid's does.
+__device__ __forceinline__ void arrive_cluster() {
+  FUSED_GRU_SM_90("barrier.cluster.arrive;" :: : "memory");
+}
+
+__device__ __forceinline__ void wait_cluster() {
+  FUSED_GRU_SM_90("barrier.cluster.wait;" :: : "memory");
+}
+
+// A counter of bytes in shared memory: PTX's mbarrier. Each of its phases ends when one thread has
+// said how many bytes to expect, and as many have arrived. Other blocks may use it after a barrier.
+__device__ __forceinline__ void open_counter([[maybe_unused]] uint64_t* counter) {
+  FUSED_GRU_SM_90(
+      "mbarrier.init.shared::cta.b64 [%0], 1;"
+      "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(counter)) : "memory");
+}
+
+__device__ __forceinline__ void expect_bytes([[maybe_unused]] uint64_t* counter,
+                                             [[maybe_unused]] int bytes) {
+  FUSED_GRU_SM_90(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)),
+      "r"(bytes) : "memory");
+}
+
+// Waits for the end of a phase, the first of which has parity 0. Its bytes can then be read.
+__device__ __forceinline__ void wait_counter([[maybe_unused]] uint64_t* counter,
+                                             [[maybe_unused]] int parity) {
+  FUSED_GRU_SM_90(
+      "{ .reg .pred ended;"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+      "@!ended bra again; }" ::"r"(shared_address(counter)),
+      "r"(parity) : "memory");
+}
+
+// Writes to a block of this cluster, and counts the bytes there. `target` and `counter` are the
+// same places in this block's own shared memory.
+__device__ __forceinline__ void send_to_block([[maybe_unused]] int block,
+                                              [[maybe_unused]] void* target,
+                                              [[maybe_unused]] const uint32_t (&words)[4],
+                                              [[maybe_unused]] uint64_t* counter) {
+  FUSED_GRU_SM_90(
+      "{ .reg .b32 target, counter;"
+      "mapa.shared::cluster.u32 target, %1, %0;"
+      "mapa.shared::cluster.u32 counter, %2, %0;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [target], {%3, %4, %5, %6}, [counter]; }" ::"r"(block),
+      "r"(shared_address(target)), "r"(shared_address(counter)), "r"(words[0]), "r"(words[1]),
+      "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 }  // namespace fused_gru::cuda

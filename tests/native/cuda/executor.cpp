@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <mutex>
 #include <numeric>
@@ -31,28 +30,34 @@ fused_gru_switch:
 namespace fused_gru::cuda::executor {
 
 View view;
-Machine machine{{90, 132, 232448, true}, 132, Schedule::forward, 0};
+Machine machine{{90, 132, 232448, true, {}}, 132, Schedule::forward, 0};
 
 namespace {
 
-enum class Wait { nothing, warp, block, grid, finished };
+enum class Wait { nothing, warp, block, others, finished };
+
+struct Copy {
+  void* target;
+  const void* source;
+  int bytes, group;
+};
 
 struct Fiber {
   void* stack;
   Wait wait;
   int site;
-  int arrivals;  // at grid barriers
+  int arrivals;  // at barriers among blocks
   void (*operation)(void* const*);
   void* payload;
-  std::vector<std::pair<float*, const float*>> copies;
+  std::vector<Copy> copies;
+  int groups;  // of copies, that are closed
 };
 
 struct Block {
   Index index;
   std::vector<char> shared;  // of the exact size, for AddressSanitizer
   std::vector<Fiber> fibers;
-  int awaited = 0;  // the grid barrier that it waits for
-  int arrivals = 0;
+  int64_t arrivals = 0;  // of all its threads
   bool finished = false;
 };
 
@@ -66,12 +71,16 @@ struct {
   void* scheduler;
   const char* problem;
   std::minstd_rand random;
+  std::vector<Block> blocks;  // that run together
+  Block* block;
+  bool moved;  // whether any thread has done more than wait for other blocks
 } running;
 
 void suspend(Wait wait, int site) {
   Fiber& fiber = *running.fiber;
   fiber.wait = wait;
   fiber.site = site;
+  running.moved |= wait != Wait::others;
   fused_gru_switch(&fiber.stack, running.scheduler);
 }
 
@@ -100,72 +109,77 @@ void start(Block& block, const Launch& shape, int number, size_t first_stack) {
   require(stacks != MAP_FAILED && first_stack + shape.threads <= kMostFibers, "out of stacks");
   const unsigned x = shape.blocks[0], y = shape.blocks[1];
   block.index = {number % x, number / x % y, number / x / y};
-  block.shared.assign(shape.shared_bytes, '\xff');  // NaN in every floating dtype
+  block.shared = std::vector<char>(shape.shared_bytes, '\xff');  // NaN in every floating dtype
   block.fibers.resize(shape.threads);
-  block.finished = false;
+  block.finished = false, block.arrivals = 0;
   for (int i = 0; i < shape.threads; ++i) {
     // Six registers and an address to go to, under the slot of a return address.
     void** stack = reinterpret_cast<void**>(stacks + (first_stack + i + 1) * kStackBytes) - 8;
     std::fill_n(stack, 8, nullptr);
     stack[6] = reinterpret_cast<void*>(fiber_main);
-    block.fibers[i] = {stack, Wait::nothing, 0, 0, nullptr, nullptr, {}};
+    block.fibers[i] = {stack, Wait::nothing, 0, 0, nullptr, nullptr, {}, 0};
   }
 }
 
 bool together(const Fiber& a, const Fiber& b) { return a.wait == b.wait && a.site == b.site; }
 
-void run_warp(Fiber* lanes, int first_thread) {
+// Returns whether all lanes have come to the block's barrier, or to their end.
+bool run_warp(Fiber* lanes, int first_thread) {
   std::array<int, 32> order;
   arrange(order);
   while (true) {
     for (const int lane : order) {
-      if (lanes[lane].wait == Wait::finished) continue;
+      if (lanes[lane].wait != Wait::nothing && lanes[lane].wait != Wait::others) continue;
       running.fiber = &lanes[lane];
       view.thread.x = first_thread + lane;
       fused_gru_switch(&running.scheduler, lanes[lane].stack);
       require(!running.problem, running.problem);
     }
+    const auto waits_for_others = [](const Fiber& lane) { return lane.wait == Wait::others; };
+    if (std::any_of(lanes, lanes + 32, waits_for_others)) return false;
     void* payloads[32];
     for (int lane = 0; lane < 32; ++lane) {
       require(together(lanes[lane], lanes[0]), "the lanes of a warp diverged");
       payloads[lane] = lanes[lane].payload;
     }
-    if (lanes[0].wait != Wait::warp) return;
+    if (lanes[0].wait != Wait::warp) return true;
     lanes[0].operation(payloads);
+    for (int lane = 0; lane < 32; ++lane) lanes[lane].wait = Wait::nothing;
   }
 }
 
 void run_block(Block& block) {
+  running.block = &block;
   view.block = block.index;
   view.shared = block.shared.data();
   std::vector<int> order(block.fibers.size() / 32);
   const Fiber& first = block.fibers[0];
-  do {
+  while (!block.finished) {
     arrange(order);
-    for (const int warp : order) run_warp(&block.fibers[32 * warp], 32 * warp);
+    bool all_here = true;
+    for (const int warp : order) all_here &= run_warp(&block.fibers[32 * warp], 32 * warp);
+    if (!all_here) return;
     for (const int warp : order) {
       require(together(block.fibers[32 * warp], first), "the warps of a block diverged");
     }
-  } while (first.wait == Wait::block);
-  block.arrivals = block.awaited = first.arrivals;
-  block.finished = first.wait == Wait::finished;
+    block.finished = first.wait == Wait::finished;
+    for (Fiber& fiber : block.fibers) fiber.wait = Wait::nothing;
+  }
 }
 
-void run_together(const Launch& shape, const std::vector<int>& numbers) {
-  std::vector<Block> blocks(numbers.size());
-  for (const int i : numbers) start(blocks[i], shape, i, size_t{1} * i * shape.threads);
-  std::vector<int> order(blocks.size());
-  const auto can_run = [&](int i) {
-    const auto arrived = [&](const Block& other) { return other.arrivals >= blocks[i].awaited; };
-    return !blocks[i].finished && std::all_of(blocks.begin(), blocks.end(), arrived);
-  };
-  while (true) {
+void run_together(const Launch& shape, int first, int count) {
+  std::vector<Block>& blocks = running.blocks;
+  blocks.resize(count);
+  for (int i = 0; i < count; ++i) start(blocks[i], shape, first + i, size_t{1} * i * shape.threads);
+  std::vector<int> order(count);
+  // A thread may send something and then wait, so one idle round is no deadlock yet.
+  for (int idle_rounds = 0; !std::ranges::all_of(blocks, &Block::finished);) {
+    running.moved = false;
     arrange(order);
-    const auto next = std::find_if(order.begin(), order.end(), can_run);
-    if (next == order.end()) break;
-    run_block(blocks[*next]);
+    for (const int i : order) run_block(blocks[i]);
+    idle_rounds = running.moved ? 0 : idle_rounds + 1;
+    require(idle_rounds < 3, "deadlock between blocks");
   }
-  for (const Block& block : blocks) require(block.finished, "deadlock at a grid barrier");
 }
 
 }  // namespace
@@ -178,36 +192,46 @@ bool run(const Launch& shape, const std::function<void()>& kernel) {
   require(shape.threads > 0 && shape.threads <= 1024 && shape.threads % 32 == 0,
           "the block's size is out of range");
   require(shape.shared_bytes <= machine.limits.shared_bytes, "too much shared memory");
+  require(shape.cluster == 1 || (shape.cluster <= kLargestCluster && x % shape.cluster == 0 &&
+                                 machine.limits.clusters[shape.cluster] > 0),
+          "the cluster's size is out of range");
   if (shape.cooperative && x * y * z > machine.resident_blocks) return false;
 
   view.thread = {};
   view.threads = {static_cast<unsigned>(shape.threads), 1, 1};
   view.blocks = {static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)};
-  running = {&kernel, shape.cooperative, nullptr,
-             nullptr, nullptr,           std::minstd_rand(++machine.seed)};
-  std::vector<int> order(x * y * z);
+  running.kernel = &kernel, running.cooperative = shape.cooperative, running.problem = nullptr;
+  running.random.seed(++machine.seed);
+  const int together = shape.cooperative ? x * y * z : shape.cluster;
+  std::vector<int> order(x * y * z / together);
   arrange(order);
-  if (shape.cooperative) {
-    run_together(shape, order);
-    return true;
-  }
-  Block block;
-  for (const int number : order) {
-    start(block, shape, number, 0);
-    run_block(block);
-  }
+  for (const int number : order) run_together(shape, number * together, together);
   return true;
 }
 
 void sync_block(int site) { suspend(Wait::block, site); }
 
-void arrive_grid() {
-  if (!running.cooperative) fail("a grid barrier needs a cooperative launch");
-  suspend(Wait::block, -1);
-  ++running.fiber->arrivals;
+void arrive(bool cooperative) {
+  if (cooperative != running.cooperative) fail("a barrier does not match its launch");
+  ++running.fiber->arrivals, ++running.block->arrivals;
 }
 
-void wait_grid() { suspend(Wait::grid, 0); }
+void wait_for_arrivals() {
+  const int64_t needed = running.fiber->arrivals * running.block->fibers.size();
+  for (const Block& block : running.blocks) {
+    while (block.arrivals < needed) let_others_run();
+  }
+}
+
+void let_others_run() { suspend(Wait::others, 0); }
+
+char* in_block(int block, void* own) {
+  if (running.cooperative || block < 0 || block >= std::ssize(running.blocks)) {
+    fail("the cluster has no such block");
+  }
+  if (running.blocks[block].finished) fail("a write to a block that has ended");
+  return running.blocks[block].shared.data() + (static_cast<char*>(own) - view.shared);
+}
 
 void sync_warp(void (*operation)(void* const*), void* payload, int site) {
   running.fiber->operation = operation;
@@ -215,14 +239,18 @@ void sync_warp(void (*operation)(void* const*), void* payload, int site) {
   suspend(Wait::warp, site);
 }
 
-void start_copy(float* target, const float* source) {
-  *target = NAN;
-  running.fiber->copies.emplace_back(target, source);
+void start_copy(void* target, const void* source, int bytes) {
+  running.fiber->copies.push_back({target, source, bytes, running.fiber->groups});
 }
 
-void wait_copies() {
-  for (const auto& [target, source] : running.fiber->copies) *target = *source;
-  running.fiber->copies.clear();
+void group_copies() { ++running.fiber->groups; }
+
+void wait_copies(int groups_left) {
+  std::erase_if(running.fiber->copies, [&](const Copy& copy) {
+    if (copy.group >= running.fiber->groups - groups_left) return false;
+    std::memcpy(copy.target, copy.source, copy.bytes);
+    return true;
+  });
 }
 
 void fail(const char* problem) {

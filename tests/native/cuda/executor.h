@@ -1,7 +1,7 @@
 // Runs CUDA kernels on the host, with one fiber for each thread.
 //
 // Each thread runs until it must wait for others, each warp until all its lanes wait for the block,
-// and each block until it waits for the grid. So threads drift as far apart as the kernel's
+// and each block until it waits for another. So threads drift as far apart as the kernel's
 // barriers allow, and the schedule decides who is ahead.
 #pragma once
 
@@ -39,13 +39,19 @@ bool run(const Launch& shape, const std::function<void()>& kernel);
 
 // The rest is for kernels. `site` tells one call from another.
 void sync_block(int site);
-void arrive_grid();
-void wait_grid();
+// A barrier for all blocks that run together: those of a cooperative launch, or else of a cluster.
+void arrive(bool cooperative);
+void wait_for_arrivals();
+// For a thread that waits for another block.
+void let_others_run();
+// The same place in the shared memory of another block of the cluster.
+char* in_block(int block, void* own);
 // Once all lanes are here, runs operation(their payloads) once.
 void sync_warp(void (*operation)(void* const* payloads), void* payload, int site);
-// The target is NaN from now until this thread waits for its copies.
-void start_copy(float* target, const float* source);
-void wait_copies();
+// A copy happens only when this thread waits for its group.
+void start_copy(void* target, const void* source, int bytes);
+void group_copies();
+void wait_copies(int groups_left);
 [[noreturn]] void fail(const char* problem);
 
 }  // namespace fused_gru::cuda::executor

@@ -37,11 +37,32 @@ inline void sync_block(int site = __builtin_LINE()) { executor::sync_block(site)
 struct Arrival {};
 
 inline Arrival arrive_grid() {
-  executor::arrive_grid();
+  executor::sync_block(-1);
+  executor::arrive(true);
   return {};
 }
 
-inline void wait_grid(Arrival) { executor::wait_grid(); }
+inline void wait_grid(Arrival) {
+  executor::wait_for_arrivals();
+  executor::sync_block(-2);
+}
+
+template <class T>
+void load_if(bool wanted, uint32_t& bits, const T* global) {
+  if (wanted) bits = 0, std::memcpy(&bits, global, sizeof(T));
+}
+
+template <class T>
+void store_if(bool wanted, T* global, uint32_t bits) {
+  if (wanted) std::memcpy(global, &bits, sizeof(T));
+}
+
+inline int opaque(int value) { return value; }
+
+template <class T>
+T fresh(T value) {
+  return value;
+}
 
 template <class T>
 T shuffle_xor(T value, int lanes, int site = __builtin_LINE()) {
@@ -59,12 +80,23 @@ T shuffle_xor(T value, int lanes, int site = __builtin_LINE()) {
   return own.taken;
 }
 
-inline void start_copy(float* shared, const float* global) {
-  if (executor::machine.limits.architecture >= 80) return executor::start_copy(shared, global);
-  *shared = *global;
+// Only the value arrives. The rest of its word stays NaN.
+template <class T>
+void start_copy_if(bool wanted, uint32_t* shared, const T* global) {
+  if (!wanted) return;
+  *shared = ~0u;
+  char* target = reinterpret_cast<char*>(shared) + reinterpret_cast<uintptr_t>(global) % 4;
+  if (executor::machine.limits.architecture >= 80)
+    return executor::start_copy(target, global, sizeof(T));
+  std::memcpy(target, global, sizeof(T));
 }
 
-using executor::wait_copies;
+using executor::group_copies;
+
+template <int kLeft>
+void wait_copies() {
+  executor::wait_copies(kLeft);
+}
 
 inline float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? 0 : value; }
 inline float fast_exp2(float value) { return flushed(std::exp2(value)); }
@@ -151,6 +183,45 @@ inline void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uin
 inline void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   require_sm_80();
   simulate_mma<1, tf32_in>(c, a, b0, b1);
+}
+
+inline void arrive_cluster() { executor::arrive(false); }
+inline void wait_cluster() { executor::wait_for_arrivals(); }
+
+// What the executor keeps in the 8 bytes of an mbarrier.
+struct Counter {
+  int32_t bytes;  // expected and not yet here; negative if they come first
+  uint8_t parity;
+  uint8_t expects, unopened;  // shared memory starts with all bits set
+
+  static Counter& at(void* address) {
+    Counter& counter = *static_cast<Counter*>(address);
+    if (counter.unopened) executor::fail("a counter is used before it is opened");
+    return counter;
+  }
+
+  void add(int change) {
+    bytes += change;
+    if (expects && bytes == 0) expects = false, parity ^= 1;
+  }
+};
+
+inline void open_counter(uint64_t* counter) { *counter = 0; }
+
+inline void expect_bytes(uint64_t* address, int bytes) {
+  Counter& counter = Counter::at(address);
+  if (counter.expects) executor::fail("bytes are expected twice in one phase");
+  counter.expects = true;
+  counter.add(bytes);
+}
+
+inline void wait_counter(uint64_t* counter, int parity) {
+  while (Counter::at(counter).parity == parity) executor::let_others_run();
+}
+
+inline void send_to_block(int block, void* target, const uint32_t (&words)[4], uint64_t* counter) {
+  std::memcpy(executor::in_block(block, target), words, sizeof words);
+  Counter::at(executor::in_block(block, counter)).add(-int{sizeof words});
 }
 
 }  // namespace fused_gru::cuda

@@ -18,6 +18,7 @@ constexpr int kTf32TensorOpMath = 3;
 
 // As torch leaves it when matmul may use TF32, which a strict GRU must not inherit.
 thread_local int math_mode = kTf32TensorOpMath;
+thread_local bool has_workspace = false;
 
 double read(const void* data, int type, int64_t i) {
   if (type == kR64F) return static_cast<const double*>(data)[i];
@@ -37,7 +38,8 @@ void write(void* data, int type, int64_t i, double value) {
 int gemm(void* handle, int transpose_a, int transpose_b, int m, int n, int k, const void* alpha,
          const void* a, int a_type, int lda, const void* b, int b_type, int ldb, const void* beta,
          void* c, int c_type, int ldc, int compute, int) {
-  if (!handle) return kNotInitialized;
+  // The real one would run without a workspace, but not repeatably.
+  if (!handle || !has_workspace) return kNotInitialized;
   if (m < 0 || n < 0 || k < 0 || lda < std::max(1, transpose_a ? k : m) ||
       ldb < std::max(1, transpose_b ? n : k) || ldc < std::max(1, m)) {
     return kInvalidValue;
@@ -93,7 +95,9 @@ host::Buffer runtime::allocate(int64_t bytes, Device) {
 
 BlasLibrary runtime::find_blas() {
   return {[](void*, int* mode) -> int { return *mode = math_mode, kSuccess; },
-          [](void*, int mode) -> int { return math_mode = mode, kSuccess; }, gemm};
+          [](void*, int mode) -> int { return math_mode = mode, kSuccess; },
+          [](void*, void*, size_t) -> int { return has_workspace = true, kSuccess; },
+          [](void*, void*) -> int { return has_workspace = false, kSuccess; }, gemm};
 }
 
 }  // namespace cuda

@@ -22,12 +22,12 @@ using namespace fused_gru::cuda;
 
 PYBIND11_MODULE(_cuda_simulated, module) {
   python::bind_cuda(module);
-  module.def("simulate", [](int architecture, int processors, int shared_bytes, int resident_blocks,
-                            int schedule) {
-    executor::machine = {{architecture, processors, shared_bytes, true},
-                         resident_blocks,
-                         static_cast<executor::Schedule>(schedule),
-                         0};
+  module.def("simulate", [](int architecture, int processors, int shared_bytes, int largest_cluster,
+                            int resident_blocks, int schedule) {
+    Limits limits{architecture, processors, shared_bytes, true, {}};
+    // As on an H100, where a cluster lies within one of 7 or 8 groups of multiprocessors.
+    for (int size = 2; size <= largest_cluster; ++size) limits.clusters[size] = 7 * (18 / size);
+    executor::machine = {limits, resident_blocks, static_cast<executor::Schedule>(schedule), 0};
   });
   module.def("probe", [](int blocks, uintptr_t input, uintptr_t output) {
     return probe({DeviceType::cpu, 0}, blocks, input, output);

@@ -35,11 +35,12 @@ __global__ void probe_kernel(const Probe probe) {
   out[16] = bits_of(fast_reciprocal(value));
   out[17] = bits_of(shuffle_xor(value, 20));
 
-  float* shared = shared_memory<float>();
-  start_copy(shared + threadIdx.x, reinterpret_cast<const float*>(in + 6));
-  wait_copies();
+  uint32_t* shared = shared_memory<uint32_t>();
+  start_copy_if(true, shared + threadIdx.x, in + 6);
+  group_copies();
+  wait_copies<0>();
   sync_block();
-  out[18] = bits_of(shared[kThreads - 1 - threadIdx.x]);
+  out[18] = shared[kThreads - 1 - threadIdx.x];
 
   wait_grid(arrive_grid());
   out[19] = probe.output[(gridDim.x * kThreads - 1 - thread) * kOutputs + 18];
