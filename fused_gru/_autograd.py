@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _kernels, _reference, _saving, _torch_internals
+from . import _cudnn, _kernels, _reference, _saving, _torch_internals
 from ._call import Call, differentiable, gradients
 from ._layouts import is_one_step
 from ._torch_internals import is_batched_gradient, is_plain_eager, versions
@@ -57,6 +57,8 @@ class FusedStack(torch.autograd.Function):
         split = _saving.split(needs, options, is_one_step(call))
         # Lengths and the like are small, and programs refill them for the next batch.
         constants = [t if t is None else t.clone() for t in _saving.constants_of(call)]
+        if type(saved) is _cudnn.Graph:
+            context.graph, saved = saved, None
         # Never the output, which the caller may change in place.
         context.save_for_backward(*split.read(aliases), *constants, saved)
         context.set_materialize_grads(False)
@@ -77,6 +79,8 @@ class FusedStack(torch.autograd.Function):
         eager = is_plain_eager()
         if _needs_reference(incoming, eager):
             found = _by_reference(context, [*sources], constants, incoming)
+        elif saved is None:
+            found = context.graph.backward(incoming)
         else:
             if eager:
                 call = _saving.restored(sources, constants, options)

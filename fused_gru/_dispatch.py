@@ -12,6 +12,7 @@ from . import (
     _autograd,
     _batch_norm,
     _checks,
+    _cudnn,
     _extras,
     _gpu,
     _kernels,
@@ -43,6 +44,7 @@ class Route(NamedTuple):
 NATIVE = Route("native", "no gradient is needed")  # the kernels
 AUTOGRAD = Route("autograd", "a gradient is needed")  # the same inside an autograd Function
 OPERATOR = "operator"  # the same as a registered operator
+CUDNN = "cudnn"  # _cudnn.py
 ONNX = "onnx"  # standard GRU nodes
 REFERENCE = "reference"  # _reference.py
 TORCH = "torch"  # torch's own GRU
@@ -75,6 +77,10 @@ def _run_fused(route: Route, call: Call) -> tuple[Tensor, Any, Any]:
     """Runs a call that needs no lowering."""
     if route.name == OPERATOR:
         return _operators.run(call)
+    if route.name == CUDNN:
+        if _autograd.is_needed(call):
+            return _autograd.record(call, _cudnn.forward, call)
+        return _cudnn.forward(call, False, None)[:3]
     if route.name == ONNX:
         return *_onnx.emit(_lowering.uncoupled(call) if call.coupled_gates else call), None
     return _run_kernels(route, call, _kernels.accepted(_kernels.backend(call.input).read(call)))
@@ -99,7 +105,15 @@ def choose(call: Call) -> tuple[Route, Call, Any]:
         kernels = _kernels.cpu if input.is_cpu else _gpu.kernels_for(input)
         found = kernels and kernels.read(cast)
         if found is not None and type(found) is not str:
-            return AUTOGRAD if _autograd.is_needed(cast) else NATIVE, cast, found
+            route = AUTOGRAD if _autograd.is_needed(cast) else NATIVE
+            # Only a GPU's descriptors are tuples, and only there can torch's own GRU be faster.
+            if type(found) is tuple and (reason := kernels.why_not(found, route is AUTOGRAD)):
+                return (
+                    (Route(TORCH, reason), call, None)
+                    if call.cell
+                    else (Route(CUDNN, reason), cast, None)
+                )
+            return route, cast, found
         refusal = found
     _checks.check(call)
     route = _indirect_route(cast, refusal)
