@@ -11,23 +11,30 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build" / "gpu"
 SECONDS = 465
 # The first-use self-check runs every kernel, on small problems.
-SELF_CHECK = """import torch
-from fused_gru import _gpu
-for dtype in torch.float32, torch.float16, torch.bfloat16, torch.float64:
-    refusal = _gpu.refusal(torch.empty(0, dtype=dtype, device="cuda"))
-    assert refusal is None, refusal
+SELF_CHECK = """import sys, torch
+from fused_gru import _gpu, _gpu_check
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+failures = 0
+for name in sys.argv[1:]:
+    device, dtype = torch.device("cuda", 0), getattr(torch, name)
+    verdict = _gpu_check.run(_gpu.kernels, device, dtype, _gpu.kernels.module.families)
+    for family, faults in verdict.items():
+        print(f"FAILED {family} in {name}: {faults}")
+        failures += 1
+sys.exit(failures)
 """
+DTYPES = ["float32", "float16", "bfloat16", "float64"]
 ENVIRONMENT = os.environ | {
     "FUSED_GRU_CUDA": "1",
     "FUSED_GRU_BUILD": str(BUILD),
-    "OMP_NUM_THREADS": "2",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
 }
 
@@ -37,6 +44,12 @@ class Result(NamedTuple):
     verdict: str
     seconds: float
     log: str
+
+
+def pytest_runtest_logreport(report: Any) -> None:
+    """As a pytest plugin, this module prints each failure at once, so a time-out loses none."""
+    if report.failed:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}")
 
 
 def run(name: str, command: list[str], seconds: float) -> Result:
@@ -66,9 +79,11 @@ def run(name: str, command: list[str], seconds: float) -> Result:
 def checks() -> dict[str, list[str]]:
     """These run side by side."""
     python = sys.executable
-    pytest = [python, "-m", "pytest", "-q", "-rsf", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = [python, "-m", "pytest", "-q", "-rs", "--tb=short", "-p", "no:cacheprovider"]
+    # A test that hangs shows where.
+    pytest += ["-p", "bench.gpu_check", "-o", "faulthandler_timeout=90"]
     commands = {
-        "self-check": [python, "-c", SELF_CHECK],
+        "self-check": [python, "-c", SELF_CHECK, *DTYPES],
         "primitives": [*pytest, "tests/test_cuda_primitives.py"],
         "parity": [*pytest, "tests/test_parity.py", "-k", "gpu"],
         "families": [*pytest, "tests/test_cuda_families.py", "-k", "gpu"],
@@ -78,7 +93,8 @@ def checks() -> dict[str, list[str]]:
         # Without torch's cache each tensor is an allocation, whose bounds the sanitizer knows.
         commands[tool] = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
         commands[tool] += [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-        commands[tool] += ["--kernel-name", "kns=fused_gru", python, "-c", SELF_CHECK]
+        commands[tool] += ["--launch-timeout=0", "--kernel-name", "kns=fused_gru"]
+        commands[tool] += [python, "-c", SELF_CHECK, *DTYPES[:2]]
     return commands
 
 
@@ -102,13 +118,15 @@ def main() -> None:
     with ThreadPoolExecutor(len(checks())) as pool:
         seconds = min(200, left() - 60)
         results += pool.map(lambda check: run(check[0], check[1], seconds), checks().items())
-    benchmark = [sys.executable, "-m", "bench.gpu", f"--output={output}"]
+    benchmark = [sys.executable, "-m", "bench.gpu", "--families", f"--output={output}"]
     results.append(run("benchmark", [*benchmark, f"--seconds={left() - 25:.0f}"], left()))
 
     table = "\n".join(f"{r.name:12}{r.verdict:10}{r.seconds:5.0f} s" for r in results)
     logs = "".join(f"\n===== {result.name} =====\n{result.log}" for result in results)
     (output / "gpu_check.txt").write_text(f"{table}\n{logs}")
-    print(*results[-1].log.splitlines()[-8:], table, output / "gpu_check.txt", sep="\n")
+    failures = [line[:300] for line in logs.splitlines() if line.startswith("FAILED")]
+    print(*failures[:30], *results[-1].log.splitlines()[-20:], sep="\n")
+    print(table, output / "gpu_check.txt", sep="\n")
     sys.exit(any(result.verdict != "ok" for result in results))
 
 
