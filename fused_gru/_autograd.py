@@ -57,30 +57,31 @@ class FusedStack(torch.autograd.Function):
         split = _saving.split(needs, options, is_one_step(call))
         # Lengths and the like are small, and programs refill them for the next batch.
         constants = [t if t is None else t.clone() for t in _saving.constants_of(call)]
-        if type(saved) is _cudnn.Graph:
-            context.graph, saved = saved, None
+        graph = saved if type(saved) is _cudnn.Graph else None
+        rest = (saved,) if graph is None else graph.take_tensors()
         # Never the output, which the caller may change in place.
-        context.save_for_backward(*split.read(aliases), *constants, saved)
+        context.save_for_backward(*split.read(aliases), *constants, *rest)
         context.set_materialize_grads(False)
         # Editing a weight that backward does not read is no error, so autograd does not see those.
         unread = split.unread(aliases)
-        context.state = options, needs, split, unread, versions(unread)
+        context.state = options, needs, split, unread, versions(unread), graph
         job.append(statistics)  # they have no gradient, and each output costs autograd time
         return output, h_n
 
     @staticmethod
     @_torch_internals.never_a_graph
     def backward(context: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        options, needs, split, unread, _ = context.state
+        options, needs, split, unread, _, graph = context.state
         if incoming[0] is None and incoming[1] is None:
             return (None,) * (1 + len(needs))
         tensors = unread + context.saved_tensors
-        sources, constants, saved = split.joined(tensors), tensors[len(needs) : -1], tensors[-1]
+        end = len(needs) + _saving.CONSTANT_COUNT
+        sources, constants, saved = split.joined(tensors), tensors[len(needs) : end], tensors[-1]
         eager = is_plain_eager()
         if _needs_reference(incoming, eager):
             found = _by_reference(context, [*sources], constants, incoming)
-        elif saved is None:
-            found = context.graph.backward(incoming)
+        elif graph is not None:
+            found = graph.backward(tensors[end:], incoming)
         else:
             if eager:
                 call = _saving.restored(sources, constants, options)
@@ -139,7 +140,7 @@ def _by_reference(
     context: Any, sources: list[Any], constants: Sequence[Any], incoming: Incoming
 ) -> Sequence[Tensor]:
     """Computes the forward pass again in plain torch, and differentiates that."""
-    options, needs, _, unread, seen = context.state
+    options, needs, _, unread, seen, _ = context.state
     if versions(unread) != seen:
         raise RuntimeError(
             "a weight needed for second derivatives or batched gradients has been modified by an "

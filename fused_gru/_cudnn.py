@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from . import _torch_gru
 from ._call import Call
@@ -21,29 +21,67 @@ warnings.filterwarnings("ignore", "RNN module weights are not part", module=_tor
 
 
 class Graph:
-    """What stands for the kernels' saved tensor."""
+    """What stands for the kernels' saved tensor.
 
-    def __init__(self, leaves: list[Tensor], results: Sequence[Tensor]) -> None:
-        self.leaves, self.results = leaves, [*map(get_gradient_edge, results)]
+    The outer Function saves the graph's tensors. Else a checkpoint would compute them twice more.
+    """
 
-    def backward(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    def __init__(self, call: Call) -> None:
+        given: list[Any] = [call.input, call.hx, *call.weights]
+        own: list[Any] = [
+            t if t is None else t.detach().requires_grad_(t.requires_grad) for t in given
+        ]
+        tensors: list[Tensor] = []
+
+        def pack(tensor: Tensor) -> int:
+            tensors.append(tensor.detach())
+            return len(tensors) - 1
+
+        with torch.enable_grad(), saved_tensors_hooks(pack, tensors.__getitem__):
+            self._results = _run(call._replace(input=own[0], hx=own[1], weights=own[2:]), True)
+            self._edges = [*map(get_gradient_edge, self._results)]
+        self._leaves = [t for t in own if t is not None and t.requires_grad]
+        self._tensors = tensors
+
+    def take_results(self) -> list[Tensor]:
+        copies = [result.detach().clone() for result in self._results]
+        del self._results
+        return copies
+
+    def take_tensors(self) -> list[Tensor]:
+        taken = self._tensors.copy()
+        self._tensors.clear()
+        return taken
+
+    def backward(self, tensors: Sequence[Tensor], incoming: Sequence[Any]) -> Sequence[Tensor]:
         """The gradients of the call's tensors that need one."""
-        used: list[Any] = [p for p in zip(self.results, incoming, strict=True) if p[1] is not None]
-        results, grads = zip(*used, strict=True)
-        leaves, keep = self.leaves, keeps_graph()
+        used = [pair for pair in zip(self._edges, incoming, strict=True) if pair[1] is not None]
+        edges, grads = zip(*used, strict=True)
+        leaves, keep = self._leaves, keeps_graph()
         if not keep:
-            self.leaves = []  # they hold the input's memory
-        return torch.autograd.grad(results, leaves, grads, retain_graph=keep)
+            self._leaves, self._edges = [], []  # they hold the input's memory
+        self._tensors[:] = tensors
+        try:
+            return torch.autograd.grad(edges, leaves, grads, retain_graph=keep)
+        finally:
+            self._tensors.clear()
 
 
-def forward(call: Call, save: bool, _: None) -> tuple[Tensor, Tensor, None, Graph | None]:
+def _run(call: Call, for_backward: bool) -> tuple[Tensor, Tensor]:
+    hx, weights = call.hx, [weight.contiguous() for weight in call.weights]
+    if not call.bias:
+        # cuDNN always reads biases, from behind the matrices. If these are one layer of a flat
+        # stack, the next layer lies there. A copy makes torch build a buffer with zeros.
+        weights[0] = weights[0].clone()
+    hx = None if hx is None else hx.contiguous()
+    return _torch_gru.run_layer(
+        call._replace(hx=hx, weights=weights, training=for_backward, dropout=0.0)
+    )
+
+
+def forward(call: Call, save: bool, _: None) -> tuple[Any, ...]:
     """As a backend's `forward`, for a call that needs no lowering."""
-    call = call._replace(training=save, dropout=0.0)
     if not save:
-        return *_torch_gru.run_layer(call), None, None
-    given: list[Any] = [call.input, call.hx, *call.weights]
-    own: list[Any] = [t if t is None else t.detach().requires_grad_(t.requires_grad) for t in given]
-    with torch.enable_grad():
-        output, h_n = _torch_gru.run_layer(call._replace(input=own[0], hx=own[1], weights=own[2:]))
-        graph = Graph([t for t in own if t is not None and t.requires_grad], (output, h_n))
-    return output.detach().clone(), h_n.detach().clone(), None, graph
+        return *_run(call, False), None, None
+    graph = Graph(call)
+    return *graph.take_results(), None, graph

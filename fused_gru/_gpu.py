@@ -64,8 +64,13 @@ class Kernels:
         found = self.module.read(call)
         if isinstance(found, str):
             return found
-        # The planner avoids the other failed families, but some calls have only this one.
-        if "step" in self._failed(call) and "step" in self.families((call, found)):
+        # The planner avoids the other failed families, but some calls have only this one. If all
+        # have failed, perhaps the runtime could not even start.
+        failed = self._failed(call)
+        if "step" in failed and (
+            set(failed) >= set(self.module.default_families)
+            or "step" in self.families((call, found))
+        ):
             return "the step family failed its self-check"
         return call, found
 

@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     hidden: int
     options: Mapping[str, Any] = {}
     scaled: bool = False
+    directions: int = 2
     packed: bool = False  # else it has lengths, resets and masks
     shape: int = -1  # see Kernels
     sequences: int = 0
@@ -56,7 +57,8 @@ def problems(tile_shapes: list[tuple[str, int, int]], value_bytes: int) -> Itera
         for i, hidden in enumerate(sizes):
             batch, dtype = sequences + 1 if i == 0 else 2, NARROW[(shape + i) % 3]
             problem = Problem(family, 6 if i < 2 else 2, batch, hidden, packed=i == 1, dtype=dtype)
-            yield problem._replace(shape=shape, sequences=sequences if i == 0 else batch)
+            problem = problem._replace(shape=shape, sequences=sequences if i == 0 else batch)
+            yield problem._replace(directions=2 if i < 2 else 1)
 
 
 def run(
@@ -92,20 +94,20 @@ def _drawn(problem: Problem) -> tuple[Call, list[Tensor]]:
         values = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
         return ((2 * values - 1) * scale + shift).half().bfloat16().double()
 
-    _, steps, batch, hidden, *_ = problem
-    call = Call(random(steps, batch, INPUTS), random(2, batch, hidden), [], **problem.options)
+    steps, batch, hidden, count = problem.steps, problem.batch, problem.hidden, problem.directions
+    call = Call(random(steps, batch, INPUTS), random(count, batch, hidden), [], **problem.options)
     rows = (2 if call.coupled_gates else 3) * hidden
     columns = {"weight_ih": (INPUTS,), "weight_hh": (hidden,)}
-    for name in 2 * weight_names(True, call.norm):
+    for name in count * weight_names(True, call.norm):
         shift = float(name == "running_var_hh")
         call.weights.append(random(rows, *columns.get(name, ()), scale=0.3, shift=shift))
-    call = call._replace(bidirectional=True)
+    call = call._replace(bidirectional=count == 2)
     lengths = steps - 3 * torch.arange(batch, device="cpu") % steps
     if problem.packed:
         packed = pack_padded_sequence(call.input, lengths.sort(descending=True).values)
         call = call._replace(input=packed.data, batch_sizes=packed.batch_sizes)
     else:
-        masks = 2 * (random(2, batch, hidden) > 0).double()
+        masks = 2 * (random(count, batch, hidden) > 0).double()
         call = call._replace(lengths=lengths, resets=random(steps, batch) > 0.7, masks=masks)
     if problem.scaled:
         call = call._replace(
@@ -113,13 +115,13 @@ def _drawn(problem: Problem) -> tuple[Call, list[Tensor]]:
             state_scale=random(steps, batch, hidden, scale=0.5, shift=0.5),
             zoneout_seeds=torch.tensor([3**39, 5**26], device="cpu"),
         )
-    return call, [random(*call.input.shape[:-1], 2 * hidden), random(2, batch, hidden)]
+    return call, [random(*call.input.shape[:-1], count * hidden), random(count, batch, hidden)]
 
 
 def _sources(call: Call) -> dict[str, Tensor | None]:
     """The call's tensors in the order of their gradients, with None for those that have none."""
     names = weight_names(True, call.norm)
-    names = [*DIFFERENTIABLE, *names, *(f"{name}_reverse" for name in names)]
+    names = [*DIFFERENTIABLE, *names, *(f"{name}_reverse" for name in names * call.bidirectional)]
     pairs = zip(names, (*differentiable(call), *call.weights), strict=True)
     return {name: None if name.startswith("running") else tensor for name, tensor in pairs}
 
@@ -138,7 +140,7 @@ def _computed(kernels: Any, call: Call, incoming: list[Tensor], steps: int) -> d
         return like if like is None else torch.full_like(like, nan)
 
     wide, hidden = torch.promote_types(call.input.dtype, torch.float), incoming[1].shape[2]
-    sizes = hidden, 1, True, call.norm
+    sizes = hidden, 1, call.bidirectional, call.norm
     size = call.input.shape[:-1].numel() * kernels.module.saved_per_row(*sizes)
     saved = call.input.new_empty(size + steps * kernels.module.saved_per_step(*sizes), dtype=wide)
     statistics = saved.new_full((2, 2, 3 * hidden), nan) if call.norm == "batch" else None
@@ -172,9 +174,9 @@ def _faults(
         if forced.families(forced.read(call)) != {problem.family}:
             continue
         expected = expected or _expected(drawn, incoming)
-        before = kernels.module.loops_run(problem.family)
+        before = kernels.module.loops_refused()
         found = _computed(forced, call, [*map(moved, incoming)], problem.steps)
-        if kernels.module.loops_run(problem.family) != before + 3:
+        if kernels.module.loops_refused() > before:
             yield "the device refused its launch"
         for name, exact in expected.items():
             error = ((found[name].cpu().double() - exact).norm() / exact.norm()).item()

@@ -21,6 +21,7 @@ def _picker(positions: Sequence[int]) -> Picker:
 
 
 _CONSTANTS = [name for name in TENSORS if name not in DIFFERENTIABLE]
+CONSTANT_COUNT = len(_CONSTANTS)
 _OPTIONS = [name for name in Call._fields if name not in (*TENSORS, "weights")]
 constants_of = _picker([*map(Call._fields.index, _CONSTANTS)])
 options_of = _picker([*map(Call._fields.index, _OPTIONS)])

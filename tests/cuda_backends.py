@@ -1,6 +1,7 @@
 """The CUDA backend as the tests drive it: on the host executor, and on a GPU where there is one."""
 
 import contextlib
+import threading
 from unittest import mock
 
 import backends
@@ -16,6 +17,7 @@ FAMILIES = ["step", "block", "tile", "cluster", "grid"]
 MACHINES = {"H100": (90, 132, 232448, 16), "4090": (80, 128, 101376, 0), "T4": (75, 40, 65536, 0)}
 TILE_SHAPES = 10
 SCHEDULES = ["forward", "reverse", "random"]
+_PATCHING = threading.Lock()
 NAMES = ["executor", "gpu"]
 
 
@@ -37,7 +39,7 @@ class Simulated(_gpu.Kernels):
                 result.data.fill_(torch.nan)
 
     def _run(self, *arguments):
-        with mock.patch.object(torch.cuda, "current_blas_handle", lambda: 1):
+        with _PATCHING, mock.patch.object(torch.cuda, "current_blas_handle", lambda: 1):
             return super()._run(*arguments)
 
 

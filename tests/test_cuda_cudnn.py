@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import STACK, assert_same, assert_twins_agree, pack, randn, twins
 
 import fused_gru
-from fused_gru import _torch_gru
+from fused_gru import _cudnn, _torch_gru
 
 
 @pytest.fixture
@@ -64,10 +64,9 @@ def test_explain_says_why(gpu):
     assert fused_gru.explain(variant, torch.ones(3)).startswith("autograd")
 
 
-def test_what_keeps_a_call_from_cudnn(gpu, monkeypatch, request):
+def test_what_keeps_a_call_from_cudnn(gpu, request):
     assert route(256, 1, 1024, lengths=[3]).startswith("autograd")
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends.cudnn, "enabled", False)
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
         assert route(256, 1, 1024).startswith("autograd")
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True)
@@ -91,13 +90,11 @@ def test_eval_mode_asks_cudnn_for_what_its_backward_needs(cudnn):
     assert all(call.training and call.dropout == 0 for call in cudnn)
 
 
-def test_second_derivatives_never_reach_its_backward(cudnn):
+def test_second_derivatives_never_reach_its_backward(cudnn, monkeypatch):
+    monkeypatch.delattr(_cudnn.Graph, "backward")
     input, found = randn(20, 2, 3, grad=True), []
     for layer in twins():
         output = layer(input)[0]
-        graph = getattr(output.grad_fn, "graph", None)
-        if graph is not None:
-            graph.backward = None
         (grad,) = torch.autograd.grad(output.sum(), input, create_graph=True)
         found.append(
             torch.autograd.grad(grad.square().sum(), layer.weight_hh_l0, retain_graph=True)
@@ -120,8 +117,18 @@ def test_results_may_be_edited_and_the_graph_kept(cudnn):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints(cudnn, reentrant):
-    (ours, theirs), input = twins(**STACK), randn(20, 2, 3, grad=True)
+def test_a_checkpoint_computes_again_once(cudnn, reentrant):
+    (ours, theirs), input = twins(**STACK, dropout=0.5), randn(20, 2, 3, grad=True)
     for layer in ours, theirs:
+        torch.manual_seed(0)
         checkpoint(layer, input, use_reentrant=reentrant)[0].square().sum().backward()
     assert_same(*([p.grad for p in layer.parameters()] for layer in (ours, theirs)))
+    assert len(cudnn) == 2 * ours.num_layers
+
+
+def test_cudnn_gets_tensors_that_it_can_take(cudnn):
+    """It refuses a strided state, and would read biases from behind a layer's matrices."""
+    pair = twins(**STACK, bias=False, dropout=0.5)
+    assert_twins_agree(pair, randn(20, 2, 3), randn(4, 1, 5).expand(4, 2, 5))
+    own = {weight.data_ptr() for weight in pair[0].parameters()}
+    assert all(c.hx.is_contiguous() and c.weights[0].data_ptr() not in own for c in cudnn)

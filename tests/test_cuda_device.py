@@ -48,6 +48,19 @@ def test_full_sizes_beside_cudnn(gpu, monkeypatch, dtype, batch, hidden, precisi
         assert error(ours[name], exact[name]) <= max(4 * error(oracle[name], exact[name]), 2e-6)
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("ragged", [None, "packed"])
+def test_calls_that_go_to_cudnn(gpu, bias, ragged):
+    """Dropout makes them one call for each layer, on a part of the flat weights."""
+    gpu.kernels.takes_all = False
+    options = {"num_layers": 2, "bias": bias, "dropout": 1e-30, "bidirectional": True}
+    case = Case(40, 30, 8, 24, options, torch.float64, ragged=ragged)
+    layer = case.layer()
+    exact, ours = case.oracle(layer), case.results(layer.cuda(), "cuda")
+    assert not gpu.passes
+    assert all(error(ours[name], exact[name]) < 1e-12 for name in exact)
+
+
 @each_family
 def test_a_thousand_repeats_agree(gpu, family):
     layer = fused_gru.GRU(8, 120, bidirectional=True).cuda()

@@ -1,5 +1,6 @@
 """The Python side of CUDA: the self-check, its fall-back, autocast and TF32. No GPU is needed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import cuda_backends
@@ -212,3 +213,19 @@ def test_tf32_follows_the_flag_of_torchs_layer(monkeypatch, request, rnn, matmul
         assert _gpu.allows_tf32(Call(one_step, None, [], cell=one_step.dim() == 2)) == (
             rnn == matmul == "tf32"
         )
+
+
+def test_self_checks_on_several_threads_do_not_disturb_each_other(first_use):
+    def check(_):
+        return _gpu_check.run(_gpu.kernels, CPU, torch.float16, ["step", "block"])
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(check, range(2))] == [{}, {}]
+
+
+def test_a_runtime_that_cannot_start_leaves_every_call_to_torch(first_use, monkeypatch):
+    broken = mock.Mock(side_effect=RuntimeError("CUDA driver version is insufficient"))
+    monkeypatch.setattr(_gpu.kernels.module, "explain", broken)
+    with pytest.warns(UserWarning, match="driver version"):
+        assert _gpu.refusal(torch.empty(0, dtype=torch.float16)) is not None
+    assert planned(100, 20) == "the step family failed its self-check"

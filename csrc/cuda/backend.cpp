@@ -112,7 +112,7 @@ class Layers {
   template <class Pass>
   void run_time_loop(Workspace& workspace, const Pass& layer) {
     // A share of a GPU, as under MPS, has fewer multiprocessors than it reports.
-    for (Choices fewer = settings.choices; !try_plan(workspace, layer);) {
+    for (Choices fewer = settings.choices; !try_plan(workspace, layer); ++loops_refused) {
       const int blocks = plan_.tiling.teams * plan_.tiling.slices * problem_.directions;
       fewer.processors = blocks / 2;
       plan_ = plan_for(problem_, queue_.limits, fewer);

@@ -109,9 +109,8 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     team.end_scatter();
     if (!kEarly) load_and_store();
 
-    // Gathering in a grid takes many registers, which some kernels cannot spare beside the inputs.
-    constexpr bool kReadsLate =
-        Layout::kFamily == Family::grid && (kPlaces > 1 || std::is_same_v<Element, float>);
+    // Gathering in a grid needs the registers of several places' inputs.
+    constexpr bool kReadsLate = Layout::kFamily == Family::grid && kPlaces > 1;
     if (!kReadsLate) read_inputs();
     float products[kPlaces] = {};
     team.gather_products(position, products);

@@ -32,7 +32,7 @@ struct TileLayout {
   static constexpr int kOwnItems = kShape.own_items(sizeof(Element));
   static constexpr int kForwardBundle = kShape.bundle_items(sizeof(Element), false);
   static constexpr int kBackwardBundle = kShape.bundle_items(sizeof(Element), true);
-  static constexpr int kHeldItems = kShape.held_items(std::is_same_v<Element, float>);
+  static constexpr int kHeldItems = held_items(std::is_same_v<Element, float>);
   static constexpr int kRowBytes = kUnits * sizeof(Element), kResultBytes = kShape.result_bytes();
   static constexpr int kOwnStatePitch = operand_pitch(kRowBytes);
   static constexpr int kGradientPitch = operand_pitch(3 * kRowBytes);

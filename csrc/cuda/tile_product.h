@@ -191,17 +191,18 @@ class TileProduct {
             mma<Element>(sums[i][gate], a, *reinterpret_cast<const Column*>(b), half);
           }
         }
-        if (!kTransposed || (item + 1) % Layout::kOwnItems != 0) continue;
+        if (kTransposed && (item + 1) % Layout::kOwnItems == 0) {
 #pragma unroll
-        for (int i = 0; i < kOctetsAtOnce; ++i) {
-          Sums total;
+          for (int i = 0; i < kOctetsAtOnce; ++i) {
+            Sums total;
 #pragma unroll
-          for (int k = 0; k < 4; ++k) {
-            total.at[k] = sums[i][0][k] + sums[i][1][k] + sums[i][2][k];
-            sums[i][0][k] = sums[i][1][k] = sums[i][2][k] = 0;
+            for (int k = 0; k < 4; ++k) {
+              total.at[k] = sums[i][0][k] + sums[i][1][k] + sums[i][2][k];
+              sums[i][0][k] = sums[i][1][k] = sums[i][2][k] = 0;
+            }
+            finish(bundle * (kBundleItems / Layout::kOwnItems) + item / Layout::kOwnItems,
+                   octet + i, total);
           }
-          finish(bundle * (kBundleItems / Layout::kOwnItems) + item / Layout::kOwnItems, octet + i,
-                 total);
         }
       }
     };

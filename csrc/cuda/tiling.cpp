@@ -48,7 +48,7 @@ Tiling tiling_for(const Problem& problem, int index, int sequences) {
       tiling.inputs + shape.steps_ahead() * input_parts * shape.places() * kTileThreads * 4;
   tiling.items = tiling.bundles * bundle_items;
   tiling.stored_items =
-      std::max(tiling.items - shape.held_items(problem.precision == Precision::float32), 0);
+      std::max(tiling.items - held_items(problem.precision == Precision::float32), 0);
   tiling.shared_bytes =
       tiling.weights + tiling.stored_items * shape.multiplying_warps() * kItemBytes;
   return tiling;

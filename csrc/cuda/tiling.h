@@ -22,6 +22,9 @@ constexpr int kTileWarps = 8, kTileThreads = 32 * kTileWarps;
 // sequences. An item is one fragment for each gate.
 constexpr int kFragmentRows = 16, kFragmentBytes = 32, kOctet = 8;
 constexpr int kItemBytes = 3 * kFragmentRows * kFragmentBytes;
+// A warp holds this many in its registers, and any more in shared memory. Strict float32 needs some
+// registers to split its operands.
+constexpr int held_items(bool strict) { return strict ? 4 : 8; }
 // A cluster has at most this many units.
 constexpr int kClusterUnits = 512;
 
@@ -51,9 +54,6 @@ struct TileShape {
     const int own = own_items(value_bytes);
     return family == Family::tile || (backward && own > 4) ? own : 4;
   }
-  // A warp holds this many in its registers, and any more in shared memory. Strict float32 needs
-  // some registers to split its operands.
-  constexpr int held_items(bool strict) const { return strict && places() > 1 ? 4 : 8; }
   // One float32 for each unit and sequence.
   constexpr int result_bytes() const { return units * sequences * 4; }
 };

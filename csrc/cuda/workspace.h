@@ -18,8 +18,10 @@ struct Settings {
 };
 
 inline thread_local Settings settings;
-// Time loops that each family has run. The self-check and the tests prove with it which one ran.
+// Time loops that each family has run, and how many this thread has had refused. The self-check and
+// the tests prove with them which one ran.
 inline std::atomic<int64_t> loops_run[kFamilies];
+inline thread_local int64_t loops_refused = 0;
 
 // Row-major.
 struct Matrix {

@@ -57,6 +57,7 @@ void fused_gru::python::bind_cuda(py::module_& module) {
     const Forward& stack = pass_in(descriptor, backend());
     return why_cudnn(stack, training, allow_tf32, runtime::limits(stack.device), choices);
   });
+  module.def("loops_refused", [] { return loops_refused; });
   module.def("loops_run", [](const std::string& family) {
     return loops_run[static_cast<int>(family_named(family))].load();
   });

@@ -258,7 +258,7 @@ __device__ __forceinline__ void wait_counter([[maybe_unused]] uint64_t* counter,
                                              [[maybe_unused]] int parity) {
   FUSED_GRU_SM_90(
       "{ .reg .pred ended;"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], %1;"
       "@!ended bra again; }" ::"r"(shared_address(counter)),
       "r"(parity) : "memory");
 }
