@@ -18,6 +18,7 @@ TIMED = (
     "training",
     "inference",
     "ways",
+    "enabled",
     "narrow",
     "variants",
     "sweep",

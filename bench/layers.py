@@ -79,7 +79,7 @@ def _loop(
 
 def _call(row: Row, contender: str) -> tuple[Callable[..., Any], tuple[Any, ...], list[Tensor]]:
     """A function, its arguments, and what it is differentiated by."""
-    way, library = row.way, nn if contender == "torch" else fused_gru
+    way, library = row.way, nn if contender in ("torch", "enabled") else fused_gru
     dtype = getattr(torch, way) if "float" in way else torch.float32
     input = torch.randn(row.steps, row.batch, row.inputs, dtype=dtype)
     hx = torch.randn(row.layers * (1 + row.bidirectional), row.batch, row.hidden, dtype=dtype)
@@ -141,6 +141,25 @@ def _shipped(row: Row, contender: str, threads: int) -> Run:
     return repeating(frozen, input, hx)
 
 
+def _per_sample(layer: Any, input: Tensor, contender: str) -> Run:
+    """The weights' gradients for each sequence. nn.GRU does not run under vmap, so it loops."""
+    weights = dict(layer.named_parameters())
+    if contender == "torch":
+
+        def looped() -> list[Tensor]:
+            losses = (layer(own)[0].square().sum() for own in input.unbind(1))
+            grads = [torch.autograd.grad(loss, [*weights.values()]) for loss in losses]
+            return [torch.stack(each) for each in zip(*grads, strict=True)]
+
+        return repeating(looped)
+
+    def loss(weights: dict[str, Tensor], own: Tensor) -> Any:
+        return torch.func.functional_call(layer, weights, own)[0].square().sum()
+
+    detached = {name: weight.detach() for name, weight in weights.items()}
+    return repeating(torch.vmap(torch.func.grad(loss), (None, 1)), detached, input)
+
+
 def prepare(row: Row, contender: str, threads: int) -> Run:
     """Training is forward and backward, with gradients for the input and every weight."""
     torch.set_num_threads(threads)
@@ -153,7 +172,11 @@ def prepare(row: Row, contender: str, threads: int) -> Run:
     torch.clear_autocast_cache()
     if contender.startswith("frozen") or contender == "torch-int8":
         return _shipped(row, contender, threads)
+    if contender == "enabled":
+        fused_gru.enable()
     function, arguments, sources = _call(row, contender)
+    if row.way == "per_sample":
+        return _per_sample(function, arguments[0].detach(), contender)
     if not row.training:
         return repeating(function, *arguments)
 

@@ -12,6 +12,7 @@ NAMES = {
     "fused-plain": "plain GRU",
     "loop": "torch loop",
     "torch": "nn.GRU",
+    "enabled": "nn.GRU, enabled",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "onednn": "oneDNN",
@@ -41,6 +42,8 @@ class Result:
                 "vs loop": self.seconds["loop"] / ours,
             }
         found = {"vs nn.GRU": self.seconds["torch"] / ours}
+        if "enabled" in self.seconds:
+            found["enabled vs nn.GRU"] = self.seconds["torch"] / self.seconds["enabled"]
         if "fused-plain" in self.seconds:
             found["vs float32"] = self.seconds["fused-plain"] / ours
         if self.row.way == "plain":

@@ -130,8 +130,22 @@ def _ways() -> list[Row]:
     calls = [(row, way) for row, way in calls if way != "dropout" or row.layers > 1]
     calls += [(row, "cell") for row in (_STREAMS[0], replace(_STREAMS[1], layers=1), _ACTORS)]
     calls += [(_STREAMS[0], way) for way in ("unbatched", "functional")]
+    calls += [(row, "per_sample") for row in (_TINY, _FORECAST, _MEDIUM)]
     return [
         replace(row, way=way, training=training, contenders=("fused", "torch"))
+        for training in (True, False)
+        for row, way in calls
+        if training or way != "per_sample"
+    ]
+
+
+def _enabled() -> list[Row]:
+    """torch's classes under `enable`. Small rows show what the way in costs."""
+    calls = [(row, "module") for row in (*_STREAMS, _ACTORS, _TINY, _FORECAST, _MEDIUM)]
+    calls += [(_TINY, "packed"), (_STREAMS[0], "cell"), (_ACTORS, "cell")]
+    calls += [(Row("one-unit", 1, 1, 1, 1), "cell")]
+    return [
+        replace(row, way=way, training=training, contenders=("fused", "enabled", "torch"))
         for training in (True, False)
         for row, way in calls
     ]
@@ -191,4 +205,10 @@ def rows_of(suite: str, count: int, seed: int) -> list[Row]:
         return _frozen([*_INFERENCE[:3], _DENOISER, *_INFERENCE[3:]])
     if suite == "frozen-sweep":
         return _frozen(_sweep(count, seed))
-    return {"c": _from_c, "ways": _ways, "narrow": _narrow, "variants": _variants}[suite]()
+    return {
+        "c": _from_c,
+        "ways": _ways,
+        "enabled": _enabled,
+        "narrow": _narrow,
+        "variants": _variants,
+    }[suite]()

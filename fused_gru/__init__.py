@@ -4,6 +4,7 @@ from . import functional
 from ._explanation import explain
 from .conversion import convert, revert
 from .frozen import FrozenGRU, FrozenGRUCell, freeze
+from .interception import disable, enable
 from .modules import GRU, GRUCell
 
 __all__ = [
@@ -12,6 +13,8 @@ __all__ = [
     "FrozenGRUCell",
     "GRUCell",
     "convert",
+    "disable",
+    "enable",
     "explain",
     "freeze",
     "functional",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._call import Call, with_mixed_dtypes
-from ._torch_internals import constant_in_graphs
+from ._torch_internals import is_exporting
 
 NARROW = (torch.float32, torch.bfloat16, torch.float16)
 # Before this version nn.GRU hands cuDNN float16, whatever the autocast dtype is.
@@ -35,11 +35,5 @@ def prepared(call: Call) -> Call:
     elif isinstance(hx, Tensor) and hx.dtype == other:
         hx = hx.float()
     # An exported program may go on to run outside autocast.
-    rounds = device == "cpu" and dtype == torch.bfloat16 and not _is_exporting()
+    rounds = device == "cpu" and dtype == torch.bfloat16 and not is_exporting()
     return with_mixed_dtypes(call, input, hx, rounds)
-
-
-@constant_in_graphs
-def _is_exporting() -> bool:
-    """Traced as it is, this would be true in every graph of torch 2.11."""
-    return torch.compiler.is_exporting()

@@ -13,6 +13,7 @@ from . import (
     _batch_norm,
     _checks,
     _cudnn,
+    _export,
     _extras,
     _gpu,
     _kernels,
@@ -22,12 +23,15 @@ from . import (
     _operators,
     _reference,
     _torch_gru,
+    _transforms,
 )
 from ._call import DIFFERENTIABLE, SCALES, Call, has_extras, is_standard
 from ._torch_internals import (
     PLAIN_TYPES,
+    has_only_grad_and_vmap,
     is_any_autocast_enabled,
     is_captured,
+    is_exporting,
     is_placeholder,
     is_plain_eager,
     is_tracing,
@@ -44,10 +48,12 @@ class Route(NamedTuple):
 NATIVE = Route("native", "no gradient is needed")  # the kernels
 AUTOGRAD = Route("autograd", "a gradient is needed")  # the same inside an autograd Function
 OPERATOR = "operator"  # the same as a registered operator
+TRANSFORMS = "transforms"  # the same under torch.func: _transforms.py
 CUDNN = "cudnn"  # _cudnn.py
 ONNX = "onnx"  # standard GRU nodes
 REFERENCE = "reference"  # _reference.py
 TORCH = "torch"  # torch's own GRU
+INDIRECT = "indirect"  # not yet decided; the reason is the kernels' refusal, if they were asked
 
 
 @never_a_graph
@@ -60,7 +66,7 @@ def run(call: Call) -> tuple[Any, Any]:
     if descriptor is not None and not _lowering.is_needed(call):
         output, h_n, statistics = _run_kernels(route, call, descriptor)
     elif route.name == TORCH:
-        output, h_n = (_torch_gru.run_cell(call), None) if call.cell else _torch_gru.run_layer(call)
+        output, h_n = _torch_gru.run(call)
     elif route.name == REFERENCE:
         output, h_n, statistics = _reference.run(_batch_norm.with_own_statistics(call))
     else:
@@ -73,16 +79,28 @@ def run(call: Call) -> tuple[Any, Any]:
     return output, h_n
 
 
+def run_if_direct(call: Call) -> tuple[Tensor, Any] | None:
+    """The output and h_n of a call to one of torch's operators, or None to leave it to torch."""
+    route, call, descriptor = _direct_route(call)
+    if descriptor is None:
+        return None
+    if _lowering.is_needed(call):
+        return _lowering.run(call, lambda part: _run_fused(route, part))[:2]
+    return _run_kernels(route, call, descriptor)[:2]
+
+
 def _run_fused(route: Route, call: Call) -> tuple[Tensor, Any, Any]:
     """Runs a call that needs no lowering."""
     if route.name == OPERATOR:
-        return _operators.run(call)
+        return _export.run(call) if is_exporting() else _operators.run(call)
+    if route.name == TRANSFORMS:
+        return _transforms.run(call)
     if route.name == CUDNN:
         if _autograd.is_needed(call):
             return _autograd.record(call, _cudnn.forward, call)
         return _cudnn.forward(call, False, None)[:3]
     if route.name == ONNX:
-        return *_onnx.emit(_lowering.uncoupled(call) if call.coupled_gates else call), None
+        return _onnx.emit(call)
     return _run_kernels(route, call, _kernels.accepted(_kernels.backend(call.input).read(call)))
 
 
@@ -99,29 +117,34 @@ def choose(call: Call) -> tuple[Route, Call, Any]:
     Raises for a call that no route can take.
     """
     call = cleaned(call)
-    cast = _autocast.prepared(call) if is_any_autocast_enabled() else call
-    input, refusal = cast.input, None
-    if type(input) in PLAIN_TYPES and is_plain_eager():
-        kernels = _kernels.cpu if input.is_cpu else _gpu.kernels_for(input)
-        found = kernels and kernels.read(cast)
-        if found is not None and type(found) is not str:
-            route = AUTOGRAD if _autograd.is_needed(cast) else NATIVE
-            # Only a GPU's descriptors are tuples, and only there can torch's own GRU be faster.
-            if type(found) is tuple and (reason := kernels.why_not(found, route is AUTOGRAD)):
-                return (
-                    (Route(TORCH, reason), call, None)
-                    if call.cell
-                    else (Route(CUDNN, reason), cast, None)
-                )
-            return route, cast, found
-        refusal = found
-    _checks.check(call)
-    route = _indirect_route(cast, refusal)
+    route, cast, descriptor = _direct_route(call)
+    if descriptor is not None:
+        return route, cast, descriptor
+    if route.name == INDIRECT:
+        _checks.check(call)
+        route = _indirect_route(cast, route.reason)
     # torch's own GRU follows autocast by itself, and an ONNX graph has none.
     return route, call if route.name in (TORCH, ONNX) else cast, None
 
 
-def _indirect_route(call: Call, refusal: str | None) -> Route:
+def _direct_route(call: Call) -> tuple[Route, Call, Any]:
+    """The first half of `choose`, for plain tensors that nothing is watching. It checks nothing."""
+    cast = _autocast.prepared(call) if is_any_autocast_enabled() else call
+    input = cast.input
+    if type(input) not in PLAIN_TYPES or not is_plain_eager():
+        return Route(INDIRECT, ""), cast, None
+    kernels = _kernels.cpu if input.is_cpu else _gpu.kernels_for(input)
+    found = kernels and kernels.read(cast)
+    if found is None or type(found) is str:
+        return Route(INDIRECT, found or ""), cast, None
+    route = AUTOGRAD if _autograd.is_needed(cast) else NATIVE
+    # Only a GPU's descriptors are tuples, and only there can torch's own GRU be faster.
+    if type(found) is tuple and (reason := kernels.why_not(found, route is AUTOGRAD)):
+        return Route(TORCH if call.cell else CUDNN, reason), cast, None
+    return route, cast, found
+
+
+def _indirect_route(call: Call, refusal: str) -> Route:
     """For a checked call that the kernels have refused, or that must not go straight to them."""
     input, unfused = call.input, TORCH if is_standard(call) else REFERENCE
     if is_tracing():
@@ -133,23 +156,38 @@ def _indirect_route(call: Call, refusal: str | None) -> Route:
             raise RuntimeError(irregularity)
         return Route(TORCH, irregularity)
     if is_transformed():
+        fused = call.norm != "batch" and has_only_grad_and_vmap() and _transforms.pays(call)
+        if fused and not (_lack(call) or _device_lack(input)):
+            return Route(TRANSFORMS, "torch.func's grad or vmap is active")
         return Route(REFERENCE, "forward AD or a torch.func transform is active")
-    if input.dtype not in _kernels.DTYPES or input.layout != torch.strided:
-        return Route(unfused, f"there are no kernels for {input.layout} {input.dtype}")
-    if call.weights[0].numel() == 0:
-        return Route(unfused, "there are no inputs or no units")
+    if lack := _lack(call):
+        return Route(unfused, lack)
     if is_captured() and torch.onnx.is_in_onnx_export():
+        if call.cell and unfused == TORCH:
+            return Route(TORCH, "ONNX Runtime can quantise a cell's products, and no GRU node")
         if _onnx.can_express(call):
             return Route(ONNX, "the model is being exported")
         return Route(REFERENCE, "ONNX's GRU cannot express this call")
-    if not input.is_cpu:
-        lack = _gpu.refusal(input) if input.is_cuda else f"there are no kernels for {input.device}"
-        if lack is not None:
-            return Route(unfused, lack)
+    if lack := _device_lack(input):
+        return Route(unfused, lack)
     if is_captured():
         return Route(OPERATOR, "a compiler or a dispatch mode is active")
     # torch's dispatcher turns negated views, lazy zeros and the like into plain tensors.
     return Route(OPERATOR, refusal or f"{type(input).__name__} is a tensor subclass")
+
+
+def _lack(call: Call) -> str | None:
+    """Why no device has kernels for a call."""
+    input = call.input
+    if input.dtype not in _kernels.DTYPES or input.layout != torch.strided:
+        return f"there are no kernels for {input.layout} {input.dtype}"
+    return "there are no inputs or no units" if call.weights[0].numel() == 0 else None
+
+
+def _device_lack(input: Tensor) -> str | None:
+    if input.is_cpu:
+        return None
+    return _gpu.refusal(input) if input.is_cuda else f"there are no kernels for {input.device}"
 
 
 def _opaque_subclass(call: Call) -> str | None:

@@ -59,6 +59,13 @@ def batch_size(call: Call) -> int:
     return call.input.size(0 if call.cell or call.batch_first else 1) if is_batched(call) else 1
 
 
+def step_count(call: Call) -> int:
+    batch_sizes = call.batch_sizes
+    if batch_sizes is not None:
+        return batch_sizes.size(0)
+    return 1 if call.cell else call.input.size(int(call.batch_first and call.input.dim() == 3))
+
+
 def is_one_step(call: Call) -> bool:
     """False for a symbolic length, which may be any. Not for TorchScript."""
     if call.cell:

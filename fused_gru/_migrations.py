@@ -1,7 +1,8 @@
 """Opens what earlier releases stored. tests/data has a sample of each format.
 
-Format 1 is that of release 0.1.0. Format 2 is the current one: a pickle has its options in one
-dict, a state dict may have a key for them, and a program names `fused_gru::gru`.
+Format 1 is that of release 0.1.0. In format 2 a pickle has its options in one dict, a state dict
+may have a key for them, and a program names `fused_gru::gru`. Format 3 is the current one, in which
+a program names `fused_gru::exported_gru` until it is decomposed.
 """
 
 from typing import Any

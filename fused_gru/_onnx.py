@@ -5,25 +5,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _layouts
+from . import _layouts, _lowering
 from ._call import Call, directions, weights_per_cell
 
 
 def swap_gates(tensor: Tensor) -> Tensor:
     """Between torch's order of rows, r, z, n, and that of ONNX and Keras, z, r, n."""
-    first, second, candidate = tensor.chunk(3)
-    return torch.cat([second, first, candidate])
+    # Slices, because the exporter folds those into constants, and a split it does not.
+    size = tensor.shape[0] // 3
+    return torch.cat([tensor[size : 2 * size], tensor[:size], tensor[2 * size :]])
 
 
 def can_express(call: Call) -> bool:
     masked = call.training and call.recurrent_dropout > 0
     normalised = call.norm == "layer" or (call.norm == "batch" and call.training)
-    absent = call.resets, call.batch_sizes, call.update_scale, call.state_scale
+    absent = call.resets, call.batch_sizes, call.update_scale, call.state_scale, call.masks
     return not (masked or normalised or call.zoneout) and all(t is None for t in absent)
 
 
-def emit(call: Call) -> tuple[Tensor, Tensor]:
-    """The output and h_n of a call that needs no lowering, from one node for each layer."""
+def emit(call: Call) -> tuple[Tensor, Tensor, None]:
+    """The results of a call that needs no lowering, from one node for each layer."""
+    call = _lowering.uncoupled(call) if call.coupled_gates else call
     input, hx = _layouts.time_major(call, call.input), _layouts.initial_state(call)
     weights = [swap_gates(weight).to(input.dtype) for weight in call.weights]
     count, each, lengths = directions(call), weights_per_cell(call), call.lengths
@@ -50,4 +52,4 @@ def emit(call: Call) -> tuple[Tensor, Tensor]:
         input = output.transpose(1, 2).flatten(2)
         # ONNX leaves the final state of an empty sequence open.
         finals.append(final if lengths is None else torch.where(lengths[:, None] > 0, final, state))
-    return _layouts.as_output(call, input), _layouts.as_state(call, torch.cat(finals))
+    return _layouts.as_output(call, input), _layouts.as_state(call, torch.cat(finals)), None

@@ -4,6 +4,7 @@ Their arguments are the fields of Call, so the schemas follow the record.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from ._call import (
     gradients,
     weights_per_cell,
 )
-from ._torch_internals import PLAIN_TYPES, flop_formula, never_a_graph
+from ._torch_internals import PLAIN_TYPES, flop_formula, is_plain_eager, never_a_graph
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -110,11 +111,8 @@ def new_results(call: Call, save: bool) -> Results:
     if not save:
         return Results(output, h_n, statistics)
     sizes = int(hidden), cell_count(call) // directions(call), call.bidirectional, call.norm
-    steps = (
-        _layouts.time_major(call, input) if call.batch_sizes is None else call.batch_sizes
-    ).shape[0]
     size = math.prod(shape[:-1]) * _kernels.cpu.saved_per_row(*sizes)
-    size += steps * _kernels.cpu.saved_per_step(*sizes)
+    size += _layouts.step_count(call) * _kernels.cpu.saved_per_step(*sizes)
     return Results(output, h_n, statistics, like.new_empty(size, dtype=dtype))
 
 
@@ -147,6 +145,20 @@ def _backward(saved: Tensor, *arguments: Any) -> list[Tensor]:
     descriptor = kernels.read_backward(call, _plain(saved).contiguous(), gradients(incoming, grads))
     kernels.backward(_kernels.accepted(descriptor))
     return [grad for grad in grads if grad is not None]
+
+
+def gradients_of(call: Call, incoming: Sequence[Tensor | None], needs: list[bool]) -> list[Tensor]:
+    """Both passes, for a caller that has saved nothing."""
+    if is_plain_eager():
+        kernels = _kernels.backend(call.input)
+        descriptor = kernels.read(call)
+        if not isinstance(descriptor, str):
+            saved, grads = kernels.forward(descriptor, True, None)[3], _new_gradients(call, needs)
+            descriptor = kernels.read_backward(call, saved, gradients(incoming, grads))
+            if not isinstance(descriptor, str):
+                kernels.backward(descriptor)
+                return [grad for grad in grads if grad is not None]
+    return [*gru_backward(gru(*call, save=True)[3], *incoming, needs, *call)]
 
 
 def forward_shapes(*fields: Any, save: bool = False) -> list[Tensor]:

@@ -30,3 +30,7 @@ def run_cell(call: Call) -> Tensor:
     bias_ih, bias_hh = weights[2] if call.bias else None, weights[3] if call.bias else None
     state = torch.gru_cell(rows, hx, weights[0], weights[1], bias_ih, bias_hh)
     return state if input.dim() == 2 else state.squeeze(0)
+
+
+def run(call: Call) -> tuple[Tensor, Tensor | None]:
+    return (run_cell(call), None) if call.cell else run_layer(call)

@@ -46,6 +46,7 @@ def _function(path: str, stand_in_answer: Any) -> Callable[..., Any]:
 
 
 are_transforms_active = _function("_C._are_functorch_transforms_active", True)
+_transform_levels = _function("_C._functorch.get_interpreter_stack", None)
 _dispatch_modes = _function("_C._len_torch_dispatch_stack", 1)
 _function_modes = _function("_C._len_torch_function_stack", 1)
 _pre_dispatch_modes = _function("_ops._len_torch_dispatch_stack_pre_dispatch", 1)
@@ -62,11 +63,70 @@ _version_of = attrgetter("_version")
 _has_forward_ad_level = hasattr(forward_ad, "_current_level")
 
 
-def is_transformed() -> bool:
-    """Whether forward AD or a torch.func transform is active."""
+# Only torch.compile reads these two marks. Without them it makes more graphs, to the same effect.
+
+
+def never_a_graph[Function: Callable[..., Any]](function: Function) -> Function:
+    """Dynamo may inline `function`, but a call that is left out of a graph runs wholly eagerly.
+
+    Otherwise each helper below a graph break would become a graph of its own. Unlike
+    torch.compiler.disable, this costs nothing per call and does not import Dynamo.
+    """
+    names = "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP"
+    mark, strategy, skip = (_find(f"_C._dynamo.eval_frame.{name}") for name in names)
+    if None not in (mark, strategy, skip):
+        mark(function.__code__, strategy(skip, skip))
+    return function
+
+
+def constant_in_graphs[Function: Callable[..., Any]](function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_forward_ad() -> bool:
+    """torch.func.jvp counts too."""
     if not _has_forward_ad_level:
         return bool(_assume(True, "autograd.forward_ad._current_level"))
-    return are_transforms_active() or forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether forward AD or a torch.func transform is active."""
+    return is_forward_ad() or are_transforms_active()
+
+
+def has_only_grad_and_vmap() -> bool:
+    """Whether all active transforms are of those two kinds, outside any compiler."""
+    if is_captured() or is_forward_ad():
+        return False
+    levels = _transform_levels()
+    return levels is not None and all(level.key().name in ("Grad", "Vmap") for level in levels)
+
+
+@constant_in_graphs
+def is_exporting() -> bool:
+    """Traced as it is, this would be true in every graph of torch 2.11."""
+    return torch.compiler.is_exporting()
+
+
+def is_decomposing_for_others() -> bool:
+    """Whether `run_decompositions` is recording operations. AOTInductor runs ours, so not there."""
+    if not torch.compiler.is_exporting():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if get_proxy_mode() is None:
+        return False
+    if _find("_inductor.virtualized") is None:  # not imported, so not running
+        return True
+    return not _find("_inductor.virtualized.V.aot_compilation")
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    """Takes its kernels out now. Without this name, that happens when it is collected."""
+    getattr(library, "_destroy", lambda: None)()
 
 
 def is_captured() -> bool:
@@ -194,25 +254,3 @@ def flop_formula[Function: Callable[..., Any]](operator: Any) -> Callable[[Funct
     finally:
         logger.disabled = was_disabled
     return register_flop_formula(operator, get_raw=True)  # type: ignore[return-value]
-
-
-# Only torch.compile reads these two marks. Without them it makes more graphs, to the same effect.
-
-
-def never_a_graph[Function: Callable[..., Any]](function: Function) -> Function:
-    """Dynamo may inline `function`, but a call that is left out of a graph runs wholly eagerly.
-
-    Otherwise each helper below a graph break would become a graph of its own. Unlike
-    torch.compiler.disable, this costs nothing per call and does not import Dynamo.
-    """
-    names = "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP"
-    mark, strategy, skip = (_find(f"_C._dynamo.eval_frame.{name}") for name in names)
-    if None not in (mark, strategy, skip):
-        mark(function.__code__, strategy(skip, skip))
-    return function
-
-
-def constant_in_graphs[Function: Callable[..., Any]](function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function

@@ -1,11 +1,14 @@
 """Swapping a model's layers between torch's classes and ours, in place."""
 
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from ._options import changed_options, mark_as_leaf, set_options
+from .interception import is_enabled
 from .modules import GRU, GRUCell
 
 _FUSED: dict[type, type] = {nn.GRU: GRU, nn.GRUCell: GRUCell}
@@ -27,16 +30,32 @@ def rebase(module: nn.Module, cls: type) -> None:
     module.__class__ = cls
 
 
+def _left_slow(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """The name and the kind of each GRU that runs torch's own operator."""
+    for name, module in model.named_modules():
+        if isinstance(module, (*_FUSED,)) and not isinstance(module, (*_TORCH,)):
+            yield name, type(module).__name__
+        elif (scripted := getattr(module, "original_name", None)) in ("GRU", "GRUCell"):
+            yield name, f"a scripted {scripted}"
+
+
 def convert[Model: nn.Module](model: Model) -> Model:
     """Makes every nn.GRU and nn.GRUCell in `model` a fused one, and returns `model`.
 
     The layers stay the same objects, with their parameters, hooks and mode. Subclasses of torch's
-    classes are left alone.
+    classes and scripted layers are left alone, with a warning unless `enable` already reaches them.
     """
     for _, module, cls in _layers(model, _FUSED):
         rebase(module, cls)
         mark_as_leaf(module)
         set_options(module, {})
+    slow = [f"{name or 'the layer'} ({kind})" for name, kind in _left_slow(model)]
+    if slow and not is_enabled():
+        warnings.warn(
+            f"fused_gru.convert cannot change the class of {', '.join(slow)}. "
+            "fused_gru.enable() runs such layers on the fused kernels too.",
+            stacklevel=2,
+        )
     return model
 
 

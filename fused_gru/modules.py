@@ -15,6 +15,13 @@ _CELL_OPTIONS = ("reset_after", "norm", "coupled_gates", "nonlinearity")
 _CELL_WEIGHTS = {norm: weight_names(True, norm) for norm in (None, "layer", "batch")}
 
 
+def _marked(text: str, layer: nn.Module, ours: type) -> str:
+    """torch's printed form of a layer, with the name of our class in it."""
+    name, bracket, rest = text.partition("(")
+    full = f"{__package__}.{ours.__name__}"
+    return (full if type(layer) is ours else f"{name}[{full}]") + bracket + rest
+
+
 class GRU(ScriptableLayer, nn.GRU):
     """`torch.nn.GRU` on fused kernels. It takes the same arguments, and these by keyword:
 
@@ -65,6 +72,9 @@ class GRU(ScriptableLayer, nn.GRU):
         or two directions, unless `num_layers` or `bidirectional` says which.
         """
         return _weight_import.from_keras(cls, weights, num_layers, bidirectional, config)
+
+    def __repr__(self) -> str:
+        return _marked(super().__repr__(), self, GRU)
 
     def flatten_parameters(self) -> None:
         """The kernels need none of this; it serves the calls that go to cuDNN."""
@@ -124,9 +134,7 @@ class GRU(ScriptableLayer, nn.GRU):
                 with 1 or hidden_size as the last size.
         """
         if not is_scripting():
-            return _dispatch.run(
-                self._fused_gru_call(input, hx, lengths, resets, update_scale, state_scale)
-            )
+            return self._fused_gru_eager(input, hx, lengths, resets, update_scale, state_scale)
         elif isinstance(input, PackedSequence):
             return self._fused_gru_packed(input, hx, update_scale, state_scale)
         elif lengths is None and resets is None and update_scale is None and state_scale is None:
@@ -135,6 +143,11 @@ class GRU(ScriptableLayer, nn.GRU):
             return self._fused_gru_with_extras(
                 input, hx, lengths, resets, update_scale, state_scale
             )
+
+    @never_a_graph
+    def _fused_gru_eager(self, *arguments: Any) -> Any:
+        """In one call, so that a graph break here leaves nothing of `forward` to compile."""
+        return _dispatch.run(self._fused_gru_call(*arguments))
 
     @never_a_graph
     def _fused_gru_call(
@@ -183,6 +196,9 @@ class GRUCell(ScriptableCell, nn.GRUCell):
         with _options.building(self, options):
             super().__init__(input_size, hidden_size, bias, device, dtype)
             _options.adapt_cell(self, "")
+
+    def __repr__(self) -> str:
+        return _marked(super().__repr__(), self, GRUCell)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if is_scripting():

@@ -190,8 +190,10 @@ def test_export_with_dynamic_sizes(kernels, strict, batch_first):
     for input in randn(9, 5, 3, grad=True), randn(1, 1, 3):
         assert_twins_agree((module, theirs), input)
     assert kernels.passes["backward"] == 2
-    (node,) = (n for n in program.graph.nodes if n.target is torch.ops.fused_gru.gru.default)
-    assert node.meta["val"][-1].numel() == 0, "inference would save activations"
+    (node,) = (
+        n for n in program.graph.nodes if n.target is torch.ops.fused_gru.exported_gru.default
+    )
+    assert len(node.meta["val"]) == 2, "inference would save activations"
 
 
 @pytest.mark.parametrize("options", [{"norm": "layer"}, OPTIONS[-1]], ids=str)

@@ -82,8 +82,8 @@ def test_dynamic_quantisation_after_revert():
 def test_other_objects_are_refused():
     with pytest.raises(TypeError, match=r"nn\.Module"):
         fused_gru.convert([nn.GRU(3, 5)])
-    with pytest.raises(TypeError, match="convert"):
-        fused_gru.explain(nn.GRU(3, 5), torch.randn(4, 3))
+    with pytest.raises(TypeError, match="LSTM"):
+        fused_gru.explain(nn.LSTM(3, 5), torch.randn(4, 3))
 
 
 def test_explain_names_the_route_and_runs_nothing(kernels):

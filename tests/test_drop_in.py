@@ -33,7 +33,7 @@ def test_seeded_construction_and_reset(kind, arguments):
 
     (ours, our_values), (theirs, their_values) = built(fused_gru), built(nn)
     assert isinstance(ours, type(theirs))
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == f"fused_gru.{theirs!r}"
     assert [*ours.state_dict()] == [*theirs.state_dict()]
     torch.testing.assert_close(our_values, their_values, rtol=0, atol=0)
 

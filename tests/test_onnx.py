@@ -74,6 +74,25 @@ def test_cell(dynamo, options):
     cell = variant("GRUCell", dtype=torch.float32, **options)
     proto = export(cell, (torch.randn(2, 3), torch.randn(2, 5)), dynamo, [(0,), (0,)])
     assert_runs_as(proto, cell, torch.randn(6, 3), torch.randn(6, 5))
+    assert gru_nodes(proto) == 0, "ONNX Runtime quantises products, but no GRU node"
+
+
+@pytest.mark.parametrize("options", [{}, {"coupled_gates": True}, {"norm": "layer"}], ids=str)
+def test_an_exported_program_goes_on(options):
+    model = Model(variant(dtype=torch.float32, **STACK, **options)).eval()
+    has_node = "norm" not in options
+    sizes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)] if has_node else None
+    program = torch.export.export(model, (torch.randn(4, 2, 3),), dynamic_shapes=sizes)
+    proto = torch.onnx.export(program, verbose=False).model_proto
+    assert gru_nodes(proto) == 2 * has_node
+    assert_runs_as(proto, model, torch.randn((7, 5, 3) if has_node else (4, 2, 3)))
+
+
+@EXPORTERS
+def test_weights_are_constants(dynamo):
+    graph = export(variant(dtype=torch.float32, **STACK), (torch.randn(4, 2, 3),), dynamo).graph
+    weights = {name for node in graph.node if node.op_type == "GRU" for name in node.input[1:4]}
+    assert len(weights) == 6 and weights <= {tensor.name for tensor in graph.initializer}
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -40,10 +40,10 @@ class PlainCell(fused_gru.GRUCell):
 def test_options_show_in_repr():
     layer = fused_gru.GRU(3, 5, 2, recurrent_dropout=0.25, norm="layer", residual=True)
     assert repr(layer) == (
-        "GRU(3, 5, num_layers=2, recurrent_dropout=0.25, norm='layer', residual=True)"
+        "fused_gru.GRU(3, 5, num_layers=2, recurrent_dropout=0.25, norm='layer', residual=True)"
     )
     cell = fused_gru.GRUCell(3, 5, reset_after=False, coupled_gates=True)
-    assert repr(cell) == "GRUCell(3, 5, reset_after=False, coupled_gates=True)"
+    assert repr(cell) == "fused_gru.GRUCell(3, 5, reset_after=False, coupled_gates=True)"
 
 
 @pytest.mark.parametrize("norm", ["layer", "batch"])

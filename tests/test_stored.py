@@ -21,7 +21,7 @@ def test_layers_stored_by_release_0_1_still_open():
     layers = stored("layers-0.1.pt")
     assert len(layers) == 4
     for layer, description, input, results in layers:
-        assert repr(layer) == description
+        assert repr(layer) == f"fused_gru.{description}"
         assert_same(layer(input), results)
 
 
@@ -36,13 +36,20 @@ def test_modules_and_state_dicts(format, index):
         assert_same(layer(case["input"]), case["results"])
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote them")
 @pytest.mark.parametrize(
-    ("format", "name", "index"), [(1, "plain", 3), (1, "variant", 0), (2, "variant", 0)]
+    ("name", "written_by", "modules", "index"),
+    [
+        ("format-1-plain", "2.13", "format-1", 3),
+        ("format-1-variant", "2.13", "format-1", 0),
+        ("format-2-variant", "2.13", "format-2", 0),
+        ("format-3-plain", "2.16", "format-1", 3),
+    ],
 )
-def test_exported_programs(kernels, format, name, index):
-    case = stored(f"format-{format}.pt")[index]
-    program = torch.export.load(DATA / f"format-{format}-{name}.pt2")
+def test_exported_programs(kernels, name, written_by, modules, index):
+    if torch.__version__ < written_by:
+        pytest.skip("a newer torch wrote it")
+    case = stored(f"{modules}.pt")[index]
+    program = torch.export.load(DATA / f"{name}.pt2")
     longer = randn(9, 3, 2, grad=True)
     for module in program.module(), program.run_decompositions().module():
         kernels.passes.clear()

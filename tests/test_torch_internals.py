@@ -21,12 +21,14 @@ SILENT = [
     "_jit_internal._overload_method",
 ]
 PROBED = re.findall(r'= _function\(\s*"(.*?)"', (PACKAGE / "_torch_internals.py").read_text())
+# Only a call on cuDNN asks this one.
+SILENT.append(PROBED.pop(PROBED.index("_C._autograd._get_current_graph_task_keep_graph")))
 PROBED.append("autograd.forward_ad._current_level")
 
 # Forks once for each name, so that torch is imported once. Only fused_gru sees the name missing.
 SCRIPT = """
 import functools, os, sys, warnings
-import torch, torch.utils.flop_counter
+import torch, torch._dynamo, torch.utils.flop_counter
 
 def check(path):
     *owner, name = path.split(".")
@@ -44,6 +46,8 @@ def check(path):
             with torch.device("cpu"):
                 grads = [torch.autograd.grad(m(input)[0].sum(), input) for m in (ours, theirs)]
             torch.testing.assert_close(*grads)
+            found = torch.func.grad(lambda x: ours(x)[0].sum())(input)
+            torch.testing.assert_close(found, grads[0][0])
             getattr(fused_gru, kind)(3, 5, norm="batch")(input)[0].sum().backward()
     print(path, sum(path in str(warning.message) for warning in caught), flush=True)
 
