@@ -2,6 +2,7 @@
 
 from . import functional
 from ._explanation import explain
+from ._kernels import empty_cache
 from .conversion import convert, revert
 from .frozen import FrozenGRU, FrozenGRUCell, freeze
 from .interception import disable, enable
@@ -14,6 +15,7 @@ __all__ = [
     "GRUCell",
     "convert",
     "disable",
+    "empty_cache",
     "enable",
     "explain",
     "freeze",

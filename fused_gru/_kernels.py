@@ -8,6 +8,7 @@ A backend has these functions:
     backward(descriptor)
     explain(descriptor, training)
     empty_like_each(tensors, needs)         room for gradients, faster than torch.empty_like
+    empty_cache()                           frees the buffers that it keeps; returns their bytes
 
 One for the CPU also has these, from csrc/python/frozen_bindings.cpp:
 
@@ -47,6 +48,11 @@ def _load_cpu_kernels() -> Any:
 cpu = _load_cpu_kernels()
 # For tensors on any device: aliases that keep their memory, whatever is assigned to `.data` later.
 aliases_of = cpu.aliases_of
+
+
+def empty_cache() -> int:
+    """Frees the CPU buffers that wait to be used again, and returns their size in bytes."""
+    return int(cpu.empty_cache())
 
 
 def backend(input: Tensor) -> Any:

@@ -3,6 +3,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstdlib>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
@@ -48,6 +51,14 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
   const auto first = (reinterpret_cast<uintptr_t>(data) + kPage - 1) & -kPage;
   const auto last = (reinterpret_cast<uintptr_t>(data) + bytes) & -kPage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+void expect_allocations_of([[maybe_unused]] int64_t bytes) {
+#ifdef __GLIBC__
+  // The block is never touched, so it takes no memory.
+  void* volatile block = std::malloc(std::min<int64_t>(bytes, 31 << 20));
+  std::free(block);
 #endif
 }
 

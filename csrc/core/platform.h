@@ -13,6 +13,10 @@ constexpr int64_t kHugePage = 2 << 20;
 // First touching a large buffer costs 20 times as much as filling it, unless its pages are huge.
 void prefer_huge_pages(void* data, int64_t bytes);
 
+// Has malloc keep released blocks of up to this size, as it would if one had been freed. glibc
+// learns its thresholds from those, up to 32 MB, and never sees a block that a pool holds on to.
+void expect_allocations_of(int64_t bytes);
+
 // Whether the processor has dot products of bytes: AVX-VNNI, or those of ARMv8.2.
 bool has_int8_dot();
 

@@ -1,5 +1,5 @@
 # The Python host. It reaches torch at run time, so building it needs only Python and pybind11.
-add_library(python_host OBJECT bindings.cpp dlpack.cpp tensors.cpp ../torch/abi.cpp)
+add_library(python_host OBJECT bindings.cpp dlpack.cpp pool.cpp tensors.cpp ../torch/abi.cpp)
 target_link_libraries(python_host PUBLIC core pybind11::headers Python::Module ${CMAKE_DL_LIBS})
 
 add_library(python_cpu_bindings OBJECT cpu_bindings.cpp frozen_bindings.cpp stream.cpp)

@@ -3,6 +3,7 @@
 // Running takes the descriptor.
 #include "python/bindings.h"
 
+#include "python/pool.h"
 #include "python/records.h"
 #include "torch/abi.h"
 
@@ -82,7 +83,8 @@ py::object read_backward(const Backend& backend, py::object record, py::object s
 py::tuple new_tensors(Results& results) {
   const auto allocate = [](Argument& result) { return result ? new_tensor(result) : py::none(); };
   return py::make_tuple(allocate(results.output), allocate(results.h_n),
-                        allocate(results.statistics), allocate(results.saved));
+                        allocate(results.statistics),
+                        results.saved ? new_saved_tensor(results.saved) : py::none());
 }
 
 // Writes into `given` if that is a Results, and else into new tensors.
@@ -192,6 +194,7 @@ void bind_backend(py::module_& module, const Backend& backend) {
     return backend.explain(pass_in(descriptor, backend), training);
   });
   module.def("empty_like_each", empty_like_each);
+  module.def("empty_cache", pool::clear);
   module.def("aliases_of", aliases_of);
   module.def("saved_per_row", saved_size<1, 0>);
   module.def("saved_per_step", saved_size<0, 1>);

@@ -2,8 +2,6 @@
 
 #include <stdexcept>
 
-#include "core/host.h"
-
 namespace py = pybind11;
 
 namespace fused_gru {
@@ -18,7 +16,7 @@ struct DlDtype {
   uint8_t code, bits;
   uint16_t lanes;
 };
-constexpr DlDtype kByte{1, 8, 1};
+constexpr DlDtype kByte{1, 8, 1}, kFloat32{2, 32, 1}, kFloat64{2, 64, 1};
 
 struct DlTensor {
   void* data;
@@ -44,7 +42,7 @@ struct DlExchange {
   int (*allocate)(DlTensor* prototype, DlManagedTensor** result, void* error,
                   void (*set_error)(void* error, const char* kind, const char* message));
   void* export_owned;
-  void* import_owned;
+  int (*import_owned)(DlManagedTensor* tensor, void** object);
   void* borrow;
   int (*current_stream)(DeviceType type, int32_t index, void** result);
 };
@@ -64,10 +62,7 @@ void python::dlpack::load(py::handle tensor_class) {
   }
 }
 
-host::Buffer host::allocate(int64_t bytes, Device device) {
-  // Going through torch takes as long as a whole step of a small GRU.
-  constexpr int64_t kSmall = 64 << 10;
-  if (device.type == DeviceType::cpu && bytes <= kSmall) return allocate_on_heap(bytes);
+host::Buffer python::dlpack::allocate(int64_t bytes, Device device) {
   DlTensor prototype{nullptr, device, 1, kByte, &bytes, nullptr, 0};
   DlManagedTensor* managed = nullptr;
   std::string error;
@@ -83,6 +78,30 @@ host::Buffer host::allocate(int64_t bytes, Device device) {
   };
   return {static_cast<char*>(managed->tensor.data) + managed->tensor.byte_offset,
           {managed, release}};
+}
+
+py::object python::dlpack::tensor_on(host::Buffer memory, int64_t count, Dtype dtype) {
+  struct Owner {
+    host::Buffer memory;
+    int64_t size, stride;
+    DlManagedTensor managed;
+  };
+  auto* owner = new Owner{std::move(memory), count, 1, {}};
+  owner->managed = {
+      .version = exchange->version,
+      .context = owner,
+      .deleter = [](DlManagedTensor* self) { delete static_cast<Owner*>(self->context); },
+      .flags = 0,
+      .tensor = {.data = owner->memory.data,
+                 .device = {DeviceType::cpu, 0},
+                 .rank = 1,
+                 .dtype = dtype == Dtype::float64 ? kFloat64 : kFloat32,
+                 .shape = &owner->size,
+                 .strides = &owner->stride,
+                 .byte_offset = 0}};
+  void* object = nullptr;
+  if (exchange->import_owned(&owner->managed, &object) != 0) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
 }
 
 void* host::current_stream(Device device) {

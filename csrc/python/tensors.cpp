@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/dlpack.h"
+#include "python/pool.h"
 #include "torch/abi.h"
 
 namespace py = pybind11;
@@ -146,6 +147,16 @@ py::object new_tensor(Argument& argument) {
     throw std::runtime_error("torch.empty_strided gave a tensor without memory");
   }
   return tensor;
+}
+
+py::object new_saved_tensor(Argument& argument) {
+  const int64_t count = argument.shape[0], size = size_of(argument.tensor.dtype);
+  constexpr int64_t kMinBytes = 128 << 10;
+  const bool pooled = count >= kMinBytes / size && count <= pool::kMaxIdleBytes / size;
+  if (!pooled || argument.device.type != DeviceType::cpu) return new_tensor(argument);
+  host::Buffer memory = pool::take(count * size);
+  argument.tensor.data = memory.data;
+  return dlpack::tensor_on(std::move(memory), count, argument.tensor.dtype);
 }
 
 py::object new_like(py::handle tensor) {

@@ -20,6 +20,9 @@ pybind11::object detached(pybind11::handle tensor);
 // Allocates the tensor that dense() describes, and fills in its data.
 pybind11::object new_tensor(Argument& argument);
 
+// The same for the saved values, which no caller sees. Large ones on the CPU come from pool.h.
+pybind11::object new_saved_tensor(Argument& argument);
+
 // torch.empty_like(tensor).
 pybind11::object new_like(pybind11::handle tensor);
 

@@ -1,0 +1,91 @@
+#include "python/pool.h"
+
+#include <list>
+#include <mutex>
+#include <utility>
+
+#include "core/platform.h"
+#include "python/dlpack.h"
+
+namespace fused_gru {
+namespace {
+
+struct Block {
+  host::Buffer memory;
+  int64_t bytes;
+};
+
+// Blocks move between lists, so releasing one allocates nothing and cannot throw.
+using Blocks = std::list<Block>;
+
+// Calls only try the lock, and do without the pool if it is held. After a fork it may be for good.
+struct Idle {
+  std::mutex mutex;
+  Blocks blocks;  // in the order of their release
+  int64_t bytes = 0;
+
+  void move_to(Blocks& other, Blocks::iterator block) {
+    bytes -= block->bytes;
+    other.splice(other.end(), blocks, block);
+  }
+};
+
+// Never destroyed, because a tensor may outlive static objects.
+Idle& idle = *new Idle;
+
+// Moves the smallest block that suits into `taken`. If none does, it frees those that are too
+// small, so that a growing size leaves no trail of them.
+void find(int64_t bytes, Blocks& taken) {
+  Blocks outgrown;
+  const std::unique_lock lock(idle.mutex, std::try_to_lock);
+  if (!lock) return;
+  const auto end = idle.blocks.end();
+  auto best = end;
+  for (auto block = idle.blocks.begin(); block != end; ++block) {
+    const bool suits = block->bytes >= bytes && block->bytes / 2 <= bytes;
+    if (suits && (best == end || block->bytes <= best->bytes)) best = block;
+  }
+  if (best != end) return idle.move_to(taken, best);
+  for (auto next = idle.blocks.begin(); next != end;) {
+    if (const auto block = next++; block->bytes < bytes) idle.move_to(outgrown, block);
+  }
+}
+
+void release(void* owned) {
+  const std::unique_ptr<Blocks> own(static_cast<Blocks*>(owned));
+  if (own->front().bytes > python::pool::kMaxIdleBytes) return;
+  const std::unique_lock lock(idle.mutex, std::try_to_lock);
+  if (!lock) return;
+  idle.bytes += own->front().bytes;
+  idle.blocks.splice(idle.blocks.end(), *own);
+  while (idle.bytes > python::pool::kMaxIdleBytes) idle.move_to(*own, idle.blocks.begin());
+}
+
+}  // namespace
+
+host::Buffer python::pool::take(int64_t bytes) {
+  auto own = std::make_unique<Blocks>();
+  find(bytes, *own);
+  if (own->empty()) {
+    own->push_back({dlpack::allocate(bytes, {DeviceType::cpu, 0}), bytes});
+    platform::expect_allocations_of(bytes);
+  }
+  void* data = own->front().memory.data;
+  return {data, {own.release(), release}};
+}
+
+int64_t python::pool::clear() {
+  Blocks all;
+  const std::lock_guard lock(idle.mutex);
+  all.swap(idle.blocks);
+  return std::exchange(idle.bytes, 0);
+}
+
+host::Buffer host::allocate(int64_t bytes, Device device) {
+  if (device.type != DeviceType::cpu) return python::dlpack::allocate(bytes, device);
+  // malloc keeps these by itself.
+  constexpr int64_t kSmall = 64 << 10;
+  return bytes <= kSmall ? allocate_on_heap(bytes) : python::pool::take(bytes);
+}
+
+}  // namespace fused_gru
