@@ -57,6 +57,32 @@ def test_few_rows_by_16_bit_weights_in_place(cpu_backend, batch, dtype):
     Case(1, batch, 48, 83, {"num_layers": 2}, dtype).check(cpu_backend)
 
 
+class Transposed(Case):
+    """With weights that are stored by columns, as Keras stores them. Their gradients are too."""
+
+    def layer(self):
+        layer = super().layer()
+        for weight in layer.parameters():
+            weight.data = weight.data.t().contiguous().t()
+        return layer
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from([Case, Transposed]),
+    st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16]),
+    st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 7, 35])),
+    st.tuples(*[st.sampled_from([16, 21, 34, 48, 83, 112])] * 2),
+    st.fixed_dictionaries(
+        {name: st.booleans() for name in ("reset_after", "bidirectional", "coupled_gates")}
+    ),
+    st.tuples(st.integers(1, 3), st.sampled_from([4, 128]), st.just(128), st.booleans()),
+)
+def test_weights_and_gradients_of_any_layout(cpu_backend, kind, dtype, rows, sizes, options, plan):
+    cpu_backend.force_plan(False, 1, *plan)
+    kind(*rows, *sizes, options, dtype).check(cpu_backend)
+
+
 @settings(max_examples=60)
 @given(cases(variants=False, largest=(1, 3, 40, 70)), st.sampled_from([1, 2, 3, 8]))
 def test_a_streams_step(cpu_backend, case, slices):

@@ -318,8 +318,7 @@ void backward_layer(const Backward& pass, const Layer<T>& layer, const Tensor& g
     grad_scales.each([&](auto& scale) { scale.carve(scratch, plan); });
     cells.clear();
     for (int direction = 0; direction < pass.directions; ++direction) {
-      cells.emplace_back(scratch, pass.grad_weights[layer.cell(direction)], layer, plan.parts,
-                         layer.sequences.rows() / plan.parts / plan.block_rows);
+      cells.emplace_back(scratch, pass.grad_weights[layer.cell(direction)], layer, plan);
     }
     // Each direction has its own gradient of the input. The forward direction's goes straight into
     // the result, unless that has a narrower dtype and would round it before the two are added.

@@ -52,26 +52,26 @@ class BlockProducts {
   // `mask` is that of recurrent dropout for all units, if there is one.
   void multiply(const Sweep& sweep, const Block& block, GateGradients<T> grads, Matrix<T> mask) {
     const int gates = stack_.gates(), of_state = gates - !stack_.reset_after;
-    const auto add = [&](Matrix<T> total, Matrix<T> of_gates, int64_t columns, int first,
+    const auto add = [&](const auto& target, Matrix<T> of_gates, int64_t columns, int first,
                          int last) {
-      totals_.add_product(total, of_gates.from(block.first_row, 0), block.rows, operands_, columns,
+      totals_.add_product(target, of_gates.from(block.first_row, 0), block.rows, operands_, columns,
                           first, last);
     };
     totals_.begin_block();
-    if (const Matrix<T> total = totals_.recent().weight_hh) {
+    if (const auto target = totals_.weight_hh(); target.result) {
       gather(sweep, block, kSavedPrevious, mask);
-      add(total, grads.of_recurrents, stack_.hidden, 0, of_state);
+      add(target, grads.of_recurrents, stack_.hidden, 0, of_state);
       if (!stack_.reset_after) {
         gather(sweep, block, kSavedRecurrent, {});
-        add(total, grads.of_recurrents, stack_.hidden, of_state, gates);
+        add(target, grads.of_recurrents, stack_.hidden, of_state, gates);
       }
     }
-    if (const Matrix<T> total = totals_.recent().weight_ih) {
+    if (const auto target = totals_.weight_ih(); target.result) {
       sweep.for_each_step(block, [&](int64_t position, int64_t row) {
         read_to_panels(sweep.rows(layer_.input, position, 0), layer_.inputs(), stage_, operands_,
                        row);
       });
-      add(total, grads.of_inputs, layer_.inputs(), 0, gates);
+      add(target, grads.of_inputs, layer_.inputs(), 0, gates);
     }
     if (!wants_input_) return;
     weight_ih_.apply(grads.of_inputs.from(block.first_row, 0), block.rows, 0, gates, {},

@@ -18,10 +18,18 @@ enum SumRow {
   kSumRows = 3 * kGates
 };
 
+// With all rows in one block there is nothing to add up. A weight's gradient then needs no copy in
+// scratch, even if it has another dtype or layout: it is written as the product makes it.
+template <class T>
+bool is_one_block(const Plan& plan, const Layer<T>& layer) {
+  return plan.parts == 1 && plan.sequences >= layer.stack.batch &&
+         plan.block_rows >= layer.sequences.rows();
+}
+
 template <class T>
 struct PartialGradients {
-  Matrix<T> weight_ih;  // (3H, inputs); absent if not wanted
-  Matrix<T> weight_hh;  // (3H, H); absent if not wanted
+  Matrix<T> weight_ih;  // (3H, inputs); absent if not wanted, or written directly
+  Matrix<T> weight_hh;  // (3H, H); the same
   Matrix<T> sums;       // (kSumRows, H)
 };
 
@@ -36,6 +44,7 @@ template <class T>
 struct PartTotals {
   PartialGradients<T> recent, older;
   int64_t period;  // 0 if there is no `older`
+  const Weights* results;
 };
 
 // One slice's rows of those totals. In a pipeline, the thread that sums the biases' gradients is a
@@ -52,6 +61,10 @@ class SliceTotals {
     if (gemm_.converts()) {
       converted_ = scratch.matrix<T>(gemm_.operands(plan.block_rows), gates_ * units.padded());
     }
+    if (is_one_block(plan, layer)) {
+      band_ =
+          scratch.matrix<T>(std::min(kBandRows, gates_ * units.count), std::max(inputs_, hidden_));
+    }
   }
 
   void start(const PartTotals<T>& totals) {
@@ -64,7 +77,13 @@ class SliceTotals {
         [&](Matrix<T> older, Matrix<T>, int64_t n) { clear_rows(older, units_.count, n); });
   }
 
-  const PartialGradients<T>& recent() const { return totals_.recent; }
+  // Where the gradient of a weight is summed, and else written. Neither, if it is not wanted.
+  struct Target {
+    Matrix<T> total;
+    const Tensor& result;
+  };
+  Target weight_ih() const { return {recent().weight_ih, totals_.results->weight_ih}; }
+  Target weight_hh() const { return {recent().weight_hh, totals_.results->weight_hh}; }
 
   // Takes over a block's column sums, and leaves zeros.
   void take_sums(Matrix<T> sums) {
@@ -85,9 +104,9 @@ class SliceTotals {
     });
   }
 
-  // total += grads^T * operands, for gates [first, last). `grads` has [r | z | n] of own units, and
-  // `operands` is in panels, which this may overwrite.
-  void add_product(Matrix<T> total, Matrix<T> grads, int64_t rows, Matrix<T> operands,
+  // target += grads^T * operands, for gates [first, last). `grads` has [r | z | n] of own units,
+  // and `operands` is in panels, which this may overwrite.
+  void add_product(const Target& target, Matrix<T> grads, int64_t rows, Matrix<T> operands,
                    int64_t columns, int first, int last) const {
     const int64_t padded = units_.padded(), vectors = vectors_for<T>(columns);
     for (int64_t i = 0; converted_ && i < vectors; ++i) {
@@ -98,19 +117,28 @@ class SliceTotals {
     for (int gate = first; gate < last; gate += together) {
       const int64_t count = together * units_.count;
       const Matrix<T> own = grads.from(0, gate * padded);
-      const Matrix<T> result = total.from(gate * hidden_ + units_.first, 0);
       if (converted_) gemm_.convert_down(own, rows, count, converted_);
-      gemm_.multiply({.rows = count,
-                      .k = gemm_.operands(rows),
-                      .vectors = vectors,
-                      .a = transposed(converted_ ? converted_ : own),
-                      .b = by_panels(operands),
-                      .start = adds_ ? result : Matrix<T>{},
-                      .result = result});
+      const int64_t run = target.total ? count : kBandRows;
+      for (int64_t done = 0; done < count; done += run) {
+        const int64_t row = gate * hidden_ + units_.first + done,
+                      height = std::min(run, count - done);
+        const Matrix<T> result = target.total ? target.total.from(row, 0) : band_;
+        gemm_.multiply({.rows = height,
+                        .k = gemm_.operands(rows),
+                        .vectors = vectors,
+                        .a = transposed((converted_ ? converted_ : own).from(0, done)),
+                        .b = by_panels(operands),
+                        .start = adds_ ? result : Matrix<T>{},
+                        .result = result});
+        if (!target.total) write_rows(band_, columns, {target.result.from(0, row, 0), height});
+      }
     }
   }
 
  private:
+  static constexpr int64_t kBandRows = 48;
+
+  const PartialGradients<T>& recent() const { return totals_.recent; }
   bool ends_period(int64_t blocks) const { return totals_.period && blocks % totals_.period == 0; }
   Matrix<T> own(Matrix<T> sums) const { return sums.from(0, units_.first); }
 
@@ -131,6 +159,7 @@ class SliceTotals {
   int64_t inputs_, hidden_;
   Columns<T> units_;
   Matrix<T> converted_;  // the gradients of the gates, if the format converts them
+  Matrix<T> band_;       // some rows of a gradient, on their way to its tensor
   PartTotals<T> totals_;
   int64_t sum_blocks_ = 0, product_blocks_ = 0;
   bool adds_ = false;  // whether `recent` holds anything
@@ -139,21 +168,20 @@ class SliceTotals {
 template <class T>
 class CellGradients {
  public:
-  // `blocks` is about how many each part has.
-  CellGradients(Scratch& scratch, const Weights& grads, const Layer<T>& layer, int parts,
-                int64_t blocks)
+  CellGradients(Scratch& scratch, const Weights& grads, const Layer<T>& layer, const Plan& plan)
       : grads_(grads),
         gates_(layer.stack.gates()),
         inputs_(layer.inputs()),
         hidden_(layer.stack.hidden),
-        period_(blocks < 2 * kPeriod ? 0 : std::max<int64_t>(kPeriod, std::sqrt(blocks))),
-        parts_(period_ ? 2 * parts : parts) {
+        period_(period_for(layer.sequences.rows() / plan.parts / plan.block_rows)),
+        parts_(period_ ? 2 * plan.parts : plan.parts) {
     for (size_t part = 0; part < parts_.size(); ++part) {
       scratch.gap();
       // The first part works in the result itself if it can.
       const auto matrix = [&](const Tensor& grad, int64_t columns) {
         if (!grad) return Matrix<T>{};
         if (part == 0 && is_padded<T>(grad, columns)) return in_place<T>(grad);
+        if (is_one_block(plan, layer)) return Matrix<T>{};
         return scratch.matrix<T>(gates_ * hidden_, columns);
       };
       parts_[part] = {matrix(grads.weight_ih, inputs_), matrix(grads.weight_hh, hidden_),
@@ -162,16 +190,17 @@ class CellGradients {
   }
 
   PartTotals<T> part(int index) const {
-    if (period_ == 0) return {parts_[index], {}, 0};
-    return {parts_[2 * index], parts_[2 * index + 1], period_};
+    if (period_ == 0) return {parts_[index], {}, 0, &grads_};
+    return {parts_[2 * index], parts_[2 * index + 1], period_, &grads_};
   }
 
   // How many values finish() goes through.
   int64_t work() const {
-    const auto values = [&](const Tensor& grad, int64_t columns) -> int64_t {
-      return grad ? gates_ * hidden_ * columns * (parts_.size() - is_padded<T>(grad, columns)) : 0;
+    const auto values = [&](Matrix<T> total, const Tensor& grad, int64_t columns) -> int64_t {
+      return total ? gates_ * hidden_ * columns * (parts_.size() - (total.data == grad.data)) : 0;
     };
-    return values(grads_.weight_ih, inputs_) + values(grads_.weight_hh, hidden_);
+    return values(parts_[0].weight_ih, grads_.weight_ih, inputs_) +
+           values(parts_[0].weight_hh, grads_.weight_hh, hidden_);
   }
 
   // Adds up the parts and writes the results: one share of the work.
@@ -192,7 +221,7 @@ class CellGradients {
  private:
   void write(Matrix<T> PartialGradients<T>::* field, int64_t first, int64_t count, int64_t columns,
              const Tensor& result) const {
-    if (!result) return;
+    if (!result || !(parts_[0].*field)) return;
     const Matrix<T> total = (parts_[0].*field).from(first, 0);
     for (size_t part = 1; part < parts_.size(); ++part) {
       add_rows(total, (parts_[part].*field).from(first, 0), count, columns);
@@ -200,7 +229,11 @@ class CellGradients {
     if (total.data != result.data) write_rows(total, columns, {result, count});
   }
 
-  static constexpr int64_t kPeriod = 32;
+  // For a part of about this many blocks.
+  static int64_t period_for(int64_t blocks) {
+    constexpr int64_t kShortest = 32;
+    return blocks < 2 * kShortest ? 0 : std::max<int64_t>(kShortest, std::sqrt(blocks));
+  }
 
   const Weights& grads_;
   int gates_;

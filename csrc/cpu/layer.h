@@ -106,10 +106,10 @@ struct Layer {
             .variances = {saved_steps.from(step, unit).data, stack.hidden}};
   }
 
-  // Whether backward copies a matrix into panels. It reads only whole vectors in place.
+  // Whether backward copies a matrix into panels.
   bool packs(const Plan& plan, Tensor Weights::* matrix, int64_t columns) const {
     const auto usable = [&](int direction) {
-      return is_padded<T>(stack.weights[cell(direction)].*matrix, columns);
+      return BackwardWeights<T>::reads_in_place(stack.weights[cell(direction)].*matrix, columns);
     };
     return plan.prepacked || !usable(0) || !usable(stack.directions - 1);
   }
@@ -131,8 +131,9 @@ struct Layer {
             .backward = backward,
             .value_bytes = sizeof(T),
             .gates = stack.gates(),
-            .usable_in_place = backward ? is_padded<T>(weight_hh, stack.hidden)
-                                        : is_readable<T>(weight_hh, stack.hidden),
+            .usable_in_place = backward
+                                   ? BackwardWeights<T>::reads_in_place(weight_hh, stack.hidden)
+                                   : is_readable<T>(weight_hh, stack.hidden),
             // Rounding would carry sums across the kink of ReLU, where the gradient jumps.
             .bfloat16_products = stack.bfloat16_products() && !stack.variant().relu,
             .prepacked = prepacked ? &prepacked->cells[cell(0)] : nullptr};

@@ -24,6 +24,26 @@ bool is_readable(const Tensor& weights, int64_t k_size) {
   return is_native<T>(weights) || (narrow && k_size >= kLanes<T>);
 }
 
+// A tensor's rows as B, with the product that reads its dtype. Only whole vectors may be read.
+template <class T>
+struct RowsAsB {
+  const Gemm<T>* gemm = nullptr;  // null if no product can
+  MatrixB<T> b = {};
+
+  explicit RowsAsB(const Tensor& tensor) {
+    const bool narrow =
+        size_of(tensor.dtype) == 2 && tensor.stride[2] == 1 &&
+        (tensor.stride[1] * 2 | reinterpret_cast<uintptr_t>(tensor.data)) % sizeof(T) == 0;
+    if (is_native<T>(tensor)) {
+      gemm = &gemm_for<T>(GemmFormat::native), b = by_rows(in_place<T>(tensor));
+    } else if (narrow) {
+      gemm = &gemm_for<T>(tensor.dtype == Dtype::float16 ? GemmFormat::float16_weights
+                                                         : GemmFormat::bfloat16_weights);
+      b = {static_cast<const T*>(tensor.data), tensor.stride[1] / 2, gemm->width};
+    }
+  }
+};
+
 // result = start + a * weights^T, for `columns` rows of weights. `a` is padded to
 // whole vectors, and so is the result, with arbitrary values.
 template <class T>

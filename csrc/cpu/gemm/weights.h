@@ -104,9 +104,21 @@ class ForwardWeights {
     const int64_t run = direct ? units_.count : kLanes<T>;
     const Tensor staged{stage_.data, kDtype<T>, {0, stage_.pitch, 1}};
     for (int gate = first; gate < last; ++gate) {
-      for (int64_t unit = 0; unit < units_.count; unit += run) {
-        const Rows own{weights_.from(0, gate * matrix_.hidden + units_.first + unit, 0),
-                       std::min(run, units_.count - unit)};
+      const Tensor of_gate = weights_.from(0, gate * matrix_.hidden + units_.first, 0);
+      // Weights that are stored transposed have the layout of B already.
+      const RowsAsB<T> stored(transposed(of_gate));
+      const int64_t vectors = !direct && stored.gemm ? units_.count / kLanes<T> : 0;
+      if (vectors > 0) {
+        stored.gemm->multiply({.rows = rows,
+                               .k = k,
+                               .vectors = vectors,
+                               .a = as_is(a),
+                               .b = stored.b,
+                               .start = start.from(0, gate * units_.padded()),
+                               .result = result.from(0, gate * units_.padded())});
+      }
+      for (int64_t unit = vectors * kLanes<T>; unit < units_.count; unit += run) {
+        const Rows own{of_gate.from(0, unit, 0), std::min(run, units_.count - unit)};
         if (!direct) read_rows(own, k, stage_);
         const Tensor& weights = direct ? own.tensor : staged;
         const int64_t column = gate * units_.padded() + unit;
@@ -137,28 +149,41 @@ class BackwardWeights {
  public:
   BackwardWeights(Scratch& scratch, const Stack& stack, Columns<T> units, int64_t columns,
                   bool packs, GemmFormat format, int64_t most_rows)
-      : gemm_(gemm_for<T>(format)),
+      : gemm_(&gemm_for<T>(format)),
         gates_(stack.gates()),
         hidden_(stack.hidden),
         columns_(columns),
         units_(units),
-        gate_k_(gemm_.operands(units.count)),
+        gate_k_(gemm_->operands(units.count)),
         gate_rows_(packs ? gate_k_ : hidden_) {
     if (!packs) return;
     panels_ = scratch.matrix<T>(vectors_for<T>(columns), gates_ * gate_k_ * kLanes<T>);
     stage_ = scratch.matrix<T>(kLanes<T>, columns);
-    if (gemm_.converts()) {
+    if (gemm_->converts()) {
       operands_ = scratch.matrix<T>(most_rows, gates_ * vectors_for<T>(gate_k_) * kLanes<T>);
     }
   }
 
+  // Whether the product can do without a copy of these weights.
+  static bool reads_in_place(const Tensor& weights, int64_t columns) {
+    return columns % kLanes<T> == 0 &&
+           (RowsAsB<T>(weights).gemm || is_native<T>(transposed(weights)));
+  }
+
   void load(const Tensor& weights) {
     if (columns_ == 0) return;
-    b_ = panels_ ? by_panels(panels_) : by_rows(in_place<T>(weights.from(0, units_.first, 0)));
-    for (int gate = 0; panels_ && gate < gates_; ++gate) {
+    if (!panels_) {
+      const Tensor own = weights.from(0, units_.first, 0);
+      const RowsAsB<T> stored(own);
+      if (stored.gemm) gemm_ = stored.gemm, b_ = stored.b;
+      transpose_ = stored.gemm ? Tensor{} : transposed(own);
+      return;
+    }
+    b_ = by_panels(panels_);
+    for (int gate = 0; gate < gates_; ++gate) {
       const Rows own{weights.from(0, gate * hidden_ + units_.first, 0), units_.count};
-      gemm_.converts() ? pack_converted(own, gate * gate_k_)
-                       : read_to_panels(own, columns_, stage_, panels_, gate * gate_k_);
+      gemm_->converts() ? pack_converted(own, gate * gate_k_)
+                        : read_to_panels(own, columns_, stage_, panels_, gate * gate_k_);
     }
   }
 
@@ -166,23 +191,28 @@ class BackwardWeights {
   void apply(Matrix<T> grads, int64_t rows, int first, int last, Matrix<T> start, Matrix<T> result,
              Hints* hints = nullptr) const {
     int64_t pitch = units_.padded();  // of the gates in a row
-    if (gemm_.converts()) {
+    if (gemm_->converts()) {
       for (int gate = first; gate < last; ++gate) {
-        gemm_.convert_along(grads.from(0, gate * pitch), rows, units_.count,
-                            operands_.from(0, gate * gate_k_));
+        gemm_->convert_along(grads.from(0, gate * pitch), rows, units_.count,
+                             operands_.from(0, gate * gate_k_));
       }
       grads = operands_, pitch = gate_k_;
     }
     const int together = pitch == gate_k_ && gate_rows_ == gate_k_ ? last - first : 1;
     for (int gate = first; gate < last; gate += together, start = result) {
-      gemm_.multiply({.rows = rows,
-                      .k = together * gate_k_,
-                      .vectors = vectors_for<T>(columns_),
-                      .a = as_is(grads.from(0, gate * pitch)),
-                      .b = b_.from(gate * gate_rows_, 0),
-                      .start = start,
-                      .result = result,
-                      .hints = hints});
+      if (transpose_) {
+        multiply_in_place(grads.from(0, gate * pitch), rows, together * gate_k_,
+                          transpose_.from(0, 0, gate * gate_rows_), columns_, start, result);
+        continue;
+      }
+      gemm_->multiply({.rows = rows,
+                       .k = together * gate_k_,
+                       .vectors = vectors_for<T>(columns_),
+                       .a = as_is(grads.from(0, gate * pitch)),
+                       .b = b_.from(gate * gate_rows_, 0),
+                       .start = start,
+                       .result = result,
+                       .hints = hints});
     }
   }
 
@@ -192,13 +222,13 @@ class BackwardWeights {
     for (int64_t row = 0; row < rows.count; row += kLanes<T>) {
       const int64_t count = std::min<int64_t>(kLanes<T>, rows.count - row);
       read_rows(rows.part(row, count), columns_, stage_);
-      gemm_.convert_down(stage_, count, columns_, stage_);
-      copy_to_panels<T>(Striped<T>::of(stage_), gemm_.operands(count), columns_, {},
-                        panels_.from(0, (k + gemm_.operands(row)) * kLanes<T>));
+      gemm_->convert_down(stage_, count, columns_, stage_);
+      copy_to_panels<T>(Striped<T>::of(stage_), gemm_->operands(count), columns_, {},
+                        panels_.from(0, (k + gemm_->operands(row)) * kLanes<T>));
     }
   }
 
-  const Gemm<T>& gemm_;
+  const Gemm<T>* gemm_;
   int gates_;
   int64_t hidden_, columns_;
   Columns<T> units_;
@@ -207,6 +237,7 @@ class BackwardWeights {
   Matrix<T> panels_, stage_;  // absent if the weights are read in place
   Matrix<T> operands_;        // A, if the format converts it
   MatrixB<T> b_;
+  Tensor transpose_;  // takes the place of B for weights that are stored transposed
 };
 
 }  // namespace fused_gru::cpu::FUSED_GRU_ISA

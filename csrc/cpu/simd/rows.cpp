@@ -32,6 +32,56 @@ FUSED_GRU_INLINE void scatter(char* to, int64_t stride, int count, typename Form
   });
 }
 
+// How many of the rows can move in square blocks, because the tensor's columns are contiguous.
+template <class T>
+int64_t rows_in_blocks(const Rows& rows) {
+  const Tensor& tensor = rows.tensor;
+  const bool by_columns = tensor && tensor.stride[1] == 1 && tensor.stride[2] > 1 && !rows.order;
+  return by_columns ? rows.count / kLanes<T> * kLanes<T> : 0;
+}
+
+// Calls body(format, row, column, width) for the square blocks that cover some rows.
+template <class T, class Body>
+void for_each_square(const Rows& rows, int64_t columns, const Body& body) {
+  with_format<T>(rows.tensor.dtype, [&](auto format) {
+    for (int64_t k = 0; k < columns; k += kLanes<T>) {
+      const int width = std::min<int64_t>(kLanes<T>, columns - k);
+      for (int64_t i = 0; i < rows.count; i += kLanes<T>) body(format, i, k, width);
+    }
+  });
+}
+
+template <class T>
+void read_squares(const Rows& from, int64_t columns, Matrix<T> to) {
+  using S = Simd<T>;
+  const int64_t pitch = from.tensor.stride[2] * size_of(from.tensor.dtype);
+  for_each_square<T>(
+      from, columns, [&](auto format, int64_t i, int64_t k, int width) FUSED_GRU_LAMBDA {
+        const char* first = from.tensor.at(0, i, k);
+        auto block = Vec<T, kLanes<T>>::from([&](int j) FUSED_GRU_LAMBDA {
+          return j < width ? format.load(first + j * pitch) : S::broadcast(0);
+        });
+        S::transpose(block.at);
+        unrolled<kLanes<T>>([&](int j) FUSED_GRU_LAMBDA { S::store(to[i + j] + k, block.at[j]); });
+      });
+}
+
+template <class T>
+void write_squares(Matrix<T> from, int64_t columns, const Rows& to) {
+  using S = Simd<T>;
+  const int64_t pitch = to.tensor.stride[2] * size_of(to.tensor.dtype);
+  for_each_square<T>(to, columns,
+                     [&](auto format, int64_t i, int64_t k, int width) FUSED_GRU_LAMBDA {
+                       char* first = to.tensor.at(0, i, k);
+                       auto block = Vec<T, kLanes<T>>::from(
+                           [&](int j) FUSED_GRU_LAMBDA { return S::load(from[i + j] + k); });
+                       S::transpose(block.at);
+                       unrolled<kLanes<T>>([&](int j) FUSED_GRU_LAMBDA {
+                         if (j < width) format.store(first + j * pitch, block.at[j]);
+                       });
+                     });
+}
+
 }  // namespace
 
 template <class T>
@@ -56,11 +106,13 @@ void read_rows(const Rows& from, int64_t columns, Matrix<T> to) {
       }
     }
   } else {
+    const int64_t done = rows_in_blocks<T>(from);
+    if (done > 0) read_squares(from.part(0, done), columns, to);
     with_format<T>(from.tensor.dtype, [=, &from](auto format) {
       using Format = decltype(format);
       constexpr int64_t kSize = sizeof(typename Format::Stored);
       const int64_t stride = from.tensor.stride[2];
-      for (int64_t i = 0; i < count; ++i) {
+      for (int64_t i = done; i < count; ++i) {
         const char* row = static_cast<const char*>(from.tensor.data) + from.offset(i) * kSize;
         const auto some = [&](int64_t k, int size) FUSED_GRU_LAMBDA {
           return gather<T, Format>(row + k * stride * kSize, stride, size);
@@ -94,11 +146,13 @@ void write_rows(Matrix<T> from, int64_t columns, const Rows& to) {
     }
     return;
   }
+  const int64_t done = rows_in_blocks<T>(to);
+  if (done > 0) write_squares(from, columns, to.part(0, done));
   with_format<T>(to.tensor.dtype, [=, &to](auto format) {
     using Format = decltype(format);
     constexpr int64_t kSize = sizeof(typename Format::Stored);
     const int64_t stride = to.tensor.stride[2];
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = done; i < count; ++i) {
       char* row = static_cast<char*>(to.tensor.data) + to.offset(i) * kSize;
       const auto some = [&](int64_t k, int size) FUSED_GRU_LAMBDA {
         scatter<T, Format>(row + k * stride * kSize, stride, size, S::load(from[i] + k));

@@ -1,6 +1,8 @@
 // Moves rows between tensors, of any dtype, strides and alignment, and padded scratch.
 #pragma once
 
+#include <utility>
+
 #include "core/tensor.h"
 #include "cpu/simd/matrix.h"
 #include "cpu/simd/vector.h"
@@ -26,6 +28,12 @@ bool is_native(const Tensor& tensor) {
 template <class T>
 bool is_padded(const Tensor& tensor, int64_t columns) {
   return is_native<T>(tensor) && columns % kLanes<T> == 0;
+}
+
+// With its last two dimensions exchanged.
+inline Tensor transposed(Tensor tensor) {
+  std::swap(tensor.stride[1], tensor.stride[2]);
+  return tensor;
 }
 
 // The last two dimensions of a native tensor.
