@@ -75,6 +75,24 @@ def test_only_bfloat16_autocast_rounds_float32_factors(paired, way):
     assert all(error(rounded[i], exact[i]) > 1e-4 for i in exact)
 
 
+@pytest.mark.parametrize("way", ["direct", "compiled", "enabled"])
+def test_float32_follows_torchs_precision_for_rnns(paired, monkeypatch, way):
+    oracle, input = torch.nn.GRU(21, 35, 2), torch.randn(9, 5, 21)
+    exact = results(copy.deepcopy(oracle).double(), input.double())
+    wide, narrow = results(oracle, input), results(oracle, input, torch.bfloat16)
+    layer = oracle if way == "enabled" else fused_gru.convert(copy.deepcopy(oracle))
+    way_in = fused_gru.enable() if way == "enabled" else torch._dynamo.config.patch(allow_rnn=True)
+    with way_in:
+        if way == "compiled":
+            layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        assert_accurate(results(layer, input), wide, exact)
+        monkeypatch.setattr(torch.backends.mkldnn.rnn, "fp32_precision", "bf16")
+        rounded = results(layer, input)
+    assert_accurate(rounded, narrow, exact)
+    assert all(error(rounded[i], exact[i]) > 1e-4 for i in exact)
+    assert not is_paired(fused_gru.GRU(2, 32).double())
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_program_exported_under_autocast_runs_in_float32_outside_it(paired, strict):
     layer, input = fused_gru.GRU(21, 35), torch.randn(9, 5, 21)

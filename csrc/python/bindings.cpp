@@ -64,6 +64,14 @@ Descriptor& descriptor_in(py::handle capsule, const Backend& backend) {
   throw py::type_error("expected a descriptor that these kernels have read");
 }
 
+// torch's own CPU RNNs read this setting in each pass, compiled or not. Asking takes a microsecond,
+// so a pass that is too small to gain from bfloat16 does not.
+void follow_fp32_precision(Stack& pass) {
+  const bool float32 = pass.device.type == DeviceType::cpu && pass.input.dtype == Dtype::float32;
+  if (!float32 || pass.rows < 12 || pass.hidden < 32) return;
+  pass.bfloat16_autocast |= allows_bfloat16_products();
+}
+
 py::object read_backward(const Backend& backend, py::object record, py::object saved_tensor,
                          py::object gradients_record) {
   return descriptor_or_refusal<BackwardDescriptor>([&](auto& own, Problems& problems) {
@@ -75,6 +83,7 @@ py::object read_backward(const Backend& backend, py::object record, py::object s
     readers->gradients.read(gradients_record, gradients, problems);
     if (!problems.first.empty()) return;
     validate(call, saved, gradients, backend.device_type, own.pass);
+    follow_fp32_precision(own.pass);
     own.call = record, own.saved = saved_tensor, own.gradients = gradients_record;
   });
 }
@@ -171,7 +180,7 @@ py::object read_forward(const Backend& backend, py::object record,
     if (!problems.first.empty()) return;
     if (weights) call.frozen = call.mixed_dtypes = true;
     own.dimensions = validate(call, backend.device_type, own.pass);
-    if (weights) attach(*weights, backend, call.residual, own.pass);
+    weights ? attach(*weights, backend, call.residual, own.pass) : follow_fp32_precision(own.pass);
     own.weights = std::move(weights);
     own.call = std::move(record);
   });

@@ -25,6 +25,7 @@ struct ReturnedTensor {
 struct {
   PyTypeObject *tensor_type, *parameter_type;
   py::handle is_neg, empty_like, empty_strided, device, dtypes[7];  // in the order of Dtype
+  py::handle rnn_settings;
   // From torch 2.14 on, its C ABI converts between Python objects and handles.
   int32_t (*to_handle)(PyObject* tensor, TensorHandle* result);
   int32_t (*to_object)(TensorHandle tensor, void* type, PyObject** result);
@@ -108,10 +109,15 @@ void load_torch() {
   torch.empty_like = keep(module.attr("empty_like"));
   torch.empty_strided = keep(module.attr("empty_strided"));
   torch.device = keep(module.attr("device"));
+  torch.rnn_settings = keep(module.attr("backends").attr("mkldnn").attr("rnn"));
   py::handle* next = torch.dtypes;
   for (const char* name : {"float16", "bfloat16", "float32", "float64", "int64", "bool", "int8"}) {
     *next++ = keep(module.attr(name));
   }
+}
+
+bool allows_bfloat16_products() {
+  return torch.rnn_settings.attr("fp32_precision").equal(py::str("bf16"));
 }
 
 const char* read_tensor(py::handle object, const char* name, Argument& argument) {

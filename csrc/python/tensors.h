@@ -10,6 +10,9 @@ namespace fused_gru::python {
 // Finds torch's entry points. Call it once, before anything else here or in core/host.h.
 void load_torch();
 
+// Whether torch.backends.mkldnn.rnn.fp32_precision is "bf16".
+bool allows_bfloat16_products();
+
 // Fills in `argument`, or returns why the kernels cannot read the object as it is. None is an
 // absent tensor. Throws std::runtime_error for a tensor that is larger than its storage.
 const char* read_tensor(pybind11::handle object, const char* name, Argument& argument);
