@@ -173,5 +173,13 @@ def test_a_stream_takes_threads_as_its_weights_grow(hidden, least, most):
     assert least <= int(re.search(r"a single step, (\d+)", line)[1]) <= most
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_parts_copy_no_weights_that_dwarf_the_call(backward):
+    """The weights take 25 MB, and the output 10."""
+    plan = plan_for((10, 256, 1024, 1024), 16, backward)
+    assert workers(plan) == 16
+    assert plan["parts"] <= (1 if backward else 2)
+
+
 def test_one_sequence_with_large_weights_splits_its_units():
     assert plan_for((200, 1, 64, 1024), 64)["slices"] >= 16

@@ -22,8 +22,9 @@ constexpr double kSumPerVector = 6;  // writing a part's gradient and adding it 
 // Bytes that one core moves in a cycle. The time from L3 comes on top of that from L2.
 constexpr double kFromL2 = 28, kFromL3 = 48, kFromOtherCore = 3;
 
-// Each part copies the weights. Together the copies may take this, or as much as training saves.
-constexpr int64_t kCopyBytes = int64_t{256} << 20;
+// Threads may add this much scratch to that of one: some values for each row and unit, which keeps
+// the peak under nn.GRU's, or else a few megabytes, so that small problems lose no speed.
+constexpr double kSpareValues = 2.5, kSpareBytes = 4 << 20, kSpareBytesPerThread = 384 << 10;
 
 // `problem` is a Problem or a SingleStep.
 template <class Sizes>
@@ -79,8 +80,10 @@ Cost cost_of(GemmFormat format, bool int8_dot) {
   }
 }
 
-// Fills in the blocking of a plan that says how to spread the work.
-Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
+// Fills in the blocking of a plan that says how to spread the work. A block has at most
+// `most_rows`, unless one step needs more.
+Plan blocked(const Problem& problem, const Machine& machine, Plan plan,
+             int64_t most_rows = INT64_MAX) {
   const int64_t units = ceil_div(vectors(problem.hidden, problem, machine), plan.slices);
   const int64_t row_bytes = problem.gates * units * machine.vector_bytes;
   const int64_t batch = std::max<int64_t>(problem.batch, 1);
@@ -93,7 +96,7 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   const int64_t in_l1 = (8 << 10) / row_bytes / machine.tile_rows * machine.tile_rows;
   plan.sequences = std::min(ragged ? batch : ceil_div(batch, plan.parts),
                             distant ? 128 : std::max<int64_t>(in_l1, 32));
-  if (keeps_batch_whole(problem)) plan.sequences = batch;
+  plan.sequences = keeps_batch_whole(problem) ? batch : std::min(plan.sequences, most_rows);
   // A pipeline idles for one block at each end.
   int64_t wanted = plan.pipelined ? std::clamp<int64_t>(rows / 10, 12, 192) / 12 * 12
                    : distant      ? 128
@@ -105,7 +108,7 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   // A block's rows are the K of the weights' gradients, and bfloat16 halves it.
   const bool bfloat16 = machine.fast_bfloat16 && suits_bfloat16(problem);
   const int64_t longer = bfloat16 && problem.backward && !plan.pipelined ? 2 : 1;
-  plan.block_rows = std::max(std::min(longer * wanted, rows), plan.sequences);
+  plan.block_rows = std::max(std::min({longer * wanted, rows, most_rows}), plan.sequences);
   // int8 products are so fast that their results' trips to L2 show. If the weights stay there, a
   // block is one step of one tile's rows, whose results stay in L1.
   const bool int8 = problem.prepacked && problem.prepacked->weight_hh.format >= GemmFormat::int8;
@@ -118,6 +121,21 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan) {
   plan.prepacked = rows > (bfloat16 ? 11 : in_floats) ||
                    (!problem.usable_in_place && (problem.backward || problem.steps > 2));
   return with_format(problem, machine, plan, bfloat16);
+}
+
+// The large pieces of a plan's scratch, in values.
+double scratch_values(const Problem& problem, const Plan& plan) {
+  const double inputs = problem.inputs, hidden = problem.hidden, gates = problem.gates * hidden;
+  const double weights = gates * (inputs + hidden), packed = plan.prepacked && !problem.prepacked;
+  const double rows = plan.block_rows, sequences = plan.sequences;
+  if (!problem.backward) {
+    const double of_team =
+        packed * weights + (plan.buffer_rows() + sequences) * gates + 2 * sequences * hidden;
+    return plan.teams() * (of_team + plan.slices * rows * inputs);
+  }
+  const double of_slice = rows * (inputs + std::max(inputs, hidden)) + 2 * sequences * hidden;
+  const double of_team = packed * weights + 2 * plan.buffer_rows() * gates + plan.slices * of_slice;
+  return plan.teams() * of_team + (plan.parts - 1) * problem.directions * weights;
 }
 
 double launch_cycles(const Machine& machine, int workers) {
@@ -212,21 +230,21 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   // Launching must cost less than all threads together could save.
   if (least - least / machine.threads < (1 + problem.backward) * kLaunch) return best;
 
-  const int64_t weight_bytes =
-      problem.gates * problem.hidden * (problem.inputs + problem.hidden) * problem.value_bytes;
-  const int64_t room =
-      problem.prepacked
-          ? INT64_MAX
-          : std::max(kCopyBytes, 5 * problem.rows * problem.hidden * problem.value_bytes);
+  const double room =
+      scratch_values(problem, best) +
+      std::max(kSpareValues * problem.rows * problem.hidden * problem.directions,
+               (kSpareBytes + kSpareBytesPerThread * machine.threads) / problem.value_bytes);
   const int most_parts =
-      keeps_batch_whole(problem)
-          ? 1
-          : std::clamp<int64_t>(room / weight_bytes, 1,
-                                std::min<int64_t>(problem.batch, machine.threads));
+      keeps_batch_whole(problem) ? 1 : std::min<int64_t>(problem.batch, machine.threads);
   const auto consider = [&](bool split, int parts, int slices, bool pipelined) {
-    Plan plan{split, std::min(parts, most_parts), slices};
-    plan.pipelined = pipelined;
-    plan = blocked(problem, machine, plan);
+    Plan spread{split, std::min(parts, most_parts), slices};
+    spread.pipelined = pipelined;
+    Plan plan = blocked(problem, machine, spread);
+    // Smaller blocks may make it fit.
+    for (int64_t rows = 64; scratch_values(problem, plan) > room; rows /= 2) {
+      if (rows < 32) return;
+      plan = blocked(problem, machine, spread, rows);
+    }
     const double time = cycles(problem, machine, plan);
     if (time < least) least = time, best = plan;
   };
