@@ -76,7 +76,7 @@ def test_only_bfloat16_autocast_rounds_float32_factors(paired, way):
 
 
 @pytest.mark.parametrize("way", ["direct", "compiled", "enabled"])
-def test_float32_follows_torchs_precision_for_rnns(paired, monkeypatch, way):
+def test_float32_follows_torchs_precision_for_rnns(paired, way):
     oracle, input = torch.nn.GRU(21, 35, 2), torch.randn(9, 5, 21)
     exact = results(copy.deepcopy(oracle).double(), input.double())
     wide, narrow = results(oracle, input), results(oracle, input, torch.bfloat16)
@@ -86,11 +86,14 @@ def test_float32_follows_torchs_precision_for_rnns(paired, monkeypatch, way):
         if way == "compiled":
             layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
         assert_accurate(results(layer, input), wide, exact)
-        monkeypatch.setattr(torch.backends.mkldnn.rnn, "fp32_precision", "bf16")
-        rounded = results(layer, input)
+        torch.backends.mkldnn.rnn.fp32_precision = "bf16"
+        try:
+            rounded = results(layer, input)
+            assert not is_paired(fused_gru.GRU(2, 32).double())
+        finally:
+            torch.backends.mkldnn.rnn.fp32_precision = "none"
     assert_accurate(rounded, narrow, exact)
     assert all(error(rounded[i], exact[i]) > 1e-4 for i in exact)
-    assert not is_paired(fused_gru.GRU(2, 32).double())
 
 
 @pytest.mark.parametrize("strict", [False, True])

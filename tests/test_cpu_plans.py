@@ -67,7 +67,7 @@ class Transposed(Case):
         return layer
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     st.sampled_from([Case, Transposed]),
     st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16]),
@@ -81,6 +81,13 @@ class Transposed(Case):
 def test_weights_and_gradients_of_any_layout(cpu_backend, kind, dtype, rows, sizes, options, plan):
     cpu_backend.force_plan(False, 1, *plan)
     kind(*rows, *sizes, options, dtype).check(cpu_backend)
+
+
+@settings(max_examples=30)
+@given(cases(variants=True, largest=(3, 7, 40, 70)), st.integers(1, 3))
+def test_transposed_weights_in_any_case(cpu_backend, case, slices):
+    cpu_backend.force_plan(False, 1, slices, 32, 32, False)
+    Transposed(**vars(case)).check(cpu_backend)
 
 
 @settings(max_examples=60)

@@ -85,6 +85,8 @@ def test_memory_is_steady_over_thousands_of_changing_calls(kernels):
         cycles = gc.collect()  # which also empties Python's free lists
         return megabytes("VmRSS"), sys.getallocatedblocks(), cycles
 
+    while gc.collect():  # finalizers can release more of what earlier tests left
+        pass
     gc.disable()  # a cycle through a graph would hold its activations until some later collection
     try:
         before, after = calls(600), calls(3000)

@@ -119,9 +119,21 @@ class SliceTotals {
       const Matrix<T> own = grads.from(0, gate * padded);
       if (converted_) gemm_.convert_down(own, rows, count, converted_);
       const int64_t run = target.total ? count : kBandRows;
-      for (int64_t done = 0; done < count; done += run) {
-        const int64_t row = gate * hidden_ + units_.first + done,
-                      height = std::min(run, count - done);
+      const int64_t first_row = gate * hidden_ + units_.first;
+      const Tensor transpose = transposed(target.result.from(0, first_row, 0));
+      const bool by_columns = !target.total && !converted_ && is_native<T>(transpose);
+      const int64_t whole = by_columns ? count / kLanes<T> : 0;
+      // A gradient that is stored transposed is operands^T * grads, a panel at a time.
+      for (int64_t i = 0; whole > 0 && i < vectors; ++i) {
+        gemm_.multiply({.rows = std::min<int64_t>(kLanes<T>, columns - i * kLanes<T>),
+                        .k = rows,
+                        .vectors = whole,
+                        .a = transposed(Matrix<T>{operands[i], kLanes<T>}),
+                        .b = by_rows(own),
+                        .result = in_place<T>(transpose).from(i * kLanes<T>, 0)});
+      }
+      for (int64_t done = whole * kLanes<T>; done < count; done += run) {
+        const int64_t row = first_row + done, height = std::min(run, count - done);
         const Matrix<T> result = target.total ? target.total.from(row, 0) : band_;
         gemm_.multiply({.rows = height,
                         .k = gemm_.operands(rows),

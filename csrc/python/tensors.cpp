@@ -117,7 +117,7 @@ void load_torch() {
 }
 
 bool allows_bfloat16_products() {
-  return torch.rnn_settings.attr("fp32_precision").equal(py::str("bf16"));
+  return torch.rnn_settings.attr("fp32_precision").cast<std::string>() == "bf16";
 }
 
 const char* read_tensor(py::handle object, const char* name, Argument& argument) {

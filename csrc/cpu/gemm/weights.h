@@ -166,8 +166,8 @@ class BackwardWeights {
 
   // Whether the product can do without a copy of these weights.
   static bool reads_in_place(const Tensor& weights, int64_t columns) {
-    return columns % kLanes<T> == 0 &&
-           (RowsAsB<T>(weights).gemm || is_native<T>(transposed(weights)));
+    if (RowsAsB<T>(weights).gemm) return columns % kLanes<T> == 0;
+    return is_native<T>(transposed(weights));
   }
 
   void load(const Tensor& weights) {
@@ -203,6 +203,9 @@ class BackwardWeights {
       if (transpose_) {
         multiply_in_place(grads.from(0, gate * pitch), rows, together * gate_k_,
                           transpose_.from(0, 0, gate * gate_rows_), columns_, start, result);
+        // The padding of gradients is zero.
+        const int64_t padded = vectors_for<T>(columns_) * kLanes<T>;
+        for (int64_t i = 0; i < rows; ++i) std::fill(result[i] + columns_, result[i] + padded, 0);
         continue;
       }
       gemm_->multiply({.rows = rows,
