@@ -1,5 +1,6 @@
 """Peak memory beyond the input, in floats for each step, sequence and hidden unit."""
 
+import itertools
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -9,38 +10,38 @@ import torch
 
 import fused_gru
 
-STEPS, BATCH, INPUTS, HIDDEN = 20_000, 32, 16, 128
+# T, B, I, H and threads. In the second, copies of the weights for each thread would show.
+SHAPES = {"long": (20_000, 32, 16, 128, 2), "wide": (10, 256, 1024, 1024, 16)}
 
 
 def _resident(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def _floats(fused: bool, training: bool) -> float:
-    layer = (fused_gru.GRU if fused else torch.nn.GRU)(INPUTS, HIDDEN)
+def _floats(shape: str, fused: bool, training: bool) -> float:
+    steps, batch, inputs, hidden, threads = SHAPES[shape]
+    torch.set_num_threads(threads)
+    kind = fused_gru.GRU if fused else torch.nn.GRU
 
-    def run(input: torch.Tensor) -> None:
+    def run(layer: torch.nn.Module, input: torch.Tensor) -> None:
         with torch.set_grad_enabled(training):
             output = layer(input)[0]
             if training:
                 output.sum().backward()
 
-    run(torch.randn(2, BATCH, INPUTS))
-    input = torch.randn(STEPS, BATCH, INPUTS, requires_grad=training)
+    run(kind(16, 128), torch.randn(2, 32, 16))  # loads the libraries
+    layer, input = kind(inputs, hidden), torch.randn(steps, batch, inputs, requires_grad=training)
     before = _resident("VmRSS")
-    run(input)
-    return (_resident("VmHWM") - before) / (4 * STEPS * BATCH * HIDDEN)
+    run(layer, input)
+    return (_resident("VmHWM") - before) / (4 * steps * batch * hidden)
 
 
 def measure() -> dict[str, str]:
     """Each in a fresh process, by its resident size."""
     found = {}
-    for training in (True, False):
-        for fused in (True, False):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                floats = pool.submit(_floats, fused, training).result()
-            name = (
-                f"{'fused_gru' if fused else 'nn.GRU'}, {'training' if training else 'inference'}"
-            )
-            found[name] = f"{floats:.2f} floats"
+    for shape, training, fused in itertools.product(SHAPES, (True, False), (True, False)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            floats = pool.submit(_floats, shape, fused, training).result()
+        names = shape, "fused_gru" if fused else "nn.GRU", "training" if training else "inference"
+        found[", ".join(names)] = f"{floats:.2f} floats"
     return found

@@ -2,7 +2,6 @@
 // added in order at the end, so the result does not depend on which thread ran what.
 #pragma once
 
-#include <cmath>
 #include <vector>
 
 #include "cpu/layer.h"
@@ -185,7 +184,7 @@ class CellGradients {
         gates_(layer.stack.gates()),
         inputs_(layer.inputs()),
         hidden_(layer.stack.hidden),
-        period_(period_for(layer.sequences.rows() / plan.parts / plan.block_rows)),
+        period_(plan.summing_period(layer.sequences.rows())),
         parts_(period_ ? 2 * plan.parts : plan.parts) {
     for (size_t part = 0; part < parts_.size(); ++part) {
       scratch.gap();
@@ -239,12 +238,6 @@ class CellGradients {
       add_rows(total, (parts_[part].*field).from(first, 0), count, columns);
     }
     if (total.data != result.data) write_rows(total, columns, {result, count});
-  }
-
-  // For a part of about this many blocks.
-  static int64_t period_for(int64_t blocks) {
-    constexpr int64_t kShortest = 32;
-    return blocks < 2 * kShortest ? 0 : std::max<int64_t>(kShortest, std::sqrt(blocks));
   }
 
   const Weights& grads_;

@@ -22,9 +22,9 @@ constexpr double kSumPerVector = 6;  // writing a part's gradient and adding it 
 // Bytes that one core moves in a cycle. The time from L3 comes on top of that from L2.
 constexpr double kFromL2 = 28, kFromL3 = 48, kFromOtherCore = 3;
 
-// Threads may add this much scratch to that of one: some values for each row and unit, which keeps
-// the peak under nn.GRU's, or else a few megabytes, so that small problems lose no speed.
-constexpr double kSpareValues = 2.5, kSpareBytes = 4 << 20, kSpareBytesPerThread = 384 << 10;
+// Scratch may take some values for each row and unit, which keeps the peak under nn.GRU's. Or it
+// may exceed that of one thread by a few megabytes, so that small problems lose no speed.
+constexpr double kScratchValues = 3, kSpareBytes = 4 << 20, kSpareBytesPerThread = 384 << 10;
 
 // `problem` is a Problem or a SingleStep.
 template <class Sizes>
@@ -135,7 +135,8 @@ double scratch_values(const Problem& problem, const Plan& plan) {
   }
   const double of_slice = rows * (inputs + std::max(inputs, hidden)) + 2 * sequences * hidden;
   const double of_team = packed * weights + 2 * plan.buffer_rows() * gates + plan.slices * of_slice;
-  return plan.teams() * of_team + (plan.parts - 1) * problem.directions * weights;
+  const int totals = plan.parts * (plan.summing_period(problem.rows) ? 2 : 1);
+  return plan.teams() * of_team + (totals - 1) * problem.directions * weights;
 }
 
 double launch_cycles(const Machine& machine, int workers) {
@@ -231,9 +232,9 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   if (least - least / machine.threads < (1 + problem.backward) * kLaunch) return best;
 
   const double room =
-      scratch_values(problem, best) +
-      std::max(kSpareValues * problem.rows * problem.hidden * problem.directions,
-               (kSpareBytes + kSpareBytesPerThread * machine.threads) / problem.value_bytes);
+      std::max(kScratchValues * problem.rows * problem.hidden * problem.directions,
+               scratch_values(problem, best) +
+                   (kSpareBytes + kSpareBytesPerThread * machine.threads) / problem.value_bytes);
   const int most_parts =
       keeps_batch_whole(problem) ? 1 : std::min<int64_t>(problem.batch, machine.threads);
   const auto consider = [&](bool split, int parts, int slices, bool pipelined) {
@@ -241,10 +242,13 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
     spread.pipelined = pipelined;
     Plan plan = blocked(problem, machine, spread);
     // Smaller blocks may make it fit.
-    for (int64_t rows = 64; scratch_values(problem, plan) > room; rows /= 2) {
-      if (rows < 32) return;
-      plan = blocked(problem, machine, spread, rows);
+    for (const int64_t rows : {96, 64, 48, 32}) {
+      if (scratch_values(problem, plan) <= room) break;
+      const Plan other = blocked(problem, machine, spread, rows);
+      if (scratch_values(problem, other) < scratch_values(problem, plan)) plan = other;
     }
+    // One part copies no weights, so the only way to save more would be to leave threads idle.
+    if (plan.parts > 1 && scratch_values(problem, plan) > room) return;
     const double time = cycles(problem, machine, plan);
     if (time < least) least = time, best = plan;
   };
@@ -337,6 +341,12 @@ void force_plan(const Plan* plan) {
   const std::lock_guard lock(forced_mutex);
   if (plan) forced = *plan;
   is_forced = plan != nullptr;
+}
+
+int64_t Plan::summing_period(int64_t rows) const {
+  constexpr int64_t kShortest = 32;
+  const int64_t blocks = rows / parts / block_rows;
+  return blocks < 2 * kShortest ? 0 : std::max<int64_t>(kShortest, std::sqrt(blocks));
 }
 
 std::string Plan::describe() const {

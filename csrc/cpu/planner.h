@@ -57,6 +57,8 @@ struct Plan {
   int64_t buffer_rows() const { return pipelined ? 2 * block_rows : block_rows; }
   int teams() const { return split_directions ? 2 * parts : parts; }
   int workers() const { return teams() * team_size(); }
+  // After how many blocks a part moves its gradients into a second total, or 0: see gradients.h.
+  int64_t summing_period(int64_t rows) const;
   std::string describe() const;
 };
 
