@@ -59,6 +59,16 @@ def test_growing_lengths_leave_no_trail(layer):
     assert fused_gru.empty_cache() < 1.1 * 1000 * 16 * 32 * 5 * 4
 
 
+def test_frozen_weights_take_nothing_from_the_cache(layer):
+    layer(torch.zeros(50, 16, 4))  # saves 500 KB
+    waiting = fused_gru.empty_cache()
+    layer(torch.zeros(50, 16, 4))
+    frozen = fused_gru.freeze(fused_gru.GRU(100, 128))  # packs 350 KB
+    with torch.no_grad():
+        frozen(torch.zeros(1, 1, 100))
+    assert fused_gru.empty_cache() == waiting
+
+
 def test_results_can_be_resized(layer):
     input = torch.randn(1000, 16, 4, requires_grad=True)
     output = layer(input)[0]

@@ -3,7 +3,7 @@
 
 namespace fused_gru {
 
-host::Buffer host::allocate(int64_t bytes, Device) { return allocate_on_heap(bytes); }
+host::Buffer host::allocate(int64_t bytes, Device, bool) { return allocate_on_heap(bytes); }
 
 void* host::current_stream(Device) { return nullptr; }
 

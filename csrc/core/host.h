@@ -14,8 +14,9 @@ struct Buffer {
   std::unique_ptr<void, void (*)(void*)> owner{nullptr, nullptr};
 };
 
-// Throws when memory runs out. CUDA memory belongs to the current stream.
-Buffer allocate(int64_t bytes, Device device);
+// Throws when memory runs out. CUDA memory belongs to the current stream. Memory that `lasts`
+// beyond the call takes no more than it needs.
+Buffer allocate(int64_t bytes, Device device, bool lasts = false);
 
 // The same for the CPU, from the C++ heap, for a host that has nothing better.
 inline Buffer allocate_on_heap(int64_t bytes) {

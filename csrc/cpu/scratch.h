@@ -25,7 +25,7 @@ class Scratch {
     constexpr int64_t kPage = platform::kHugePage;
     const bool rounds = lasts && used_ >= kPage / 4;
     const int64_t bytes = rounds ? ceil_div(used_, kPage) * kPage : used_;
-    buffer_ = host::allocate(bytes + rounds * kPage, {DeviceType::cpu, 0});
+    buffer_ = host::allocate(bytes + rounds * kPage, {DeviceType::cpu, 0}, lasts);
     if (rounds) {
       buffer_.data =
           static_cast<char*>(buffer_.data) + -reinterpret_cast<uintptr_t>(buffer_.data) % kPage;

@@ -1,11 +1,17 @@
 #include "python/pool.h"
 
+#include <pthread.h>
+
 #include <list>
 #include <mutex>
 #include <utility>
 
 #include "core/platform.h"
 #include "python/dlpack.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace fused_gru {
 namespace {
@@ -18,7 +24,6 @@ struct Block {
 // Blocks move between lists, so releasing one allocates nothing and cannot throw.
 using Blocks = std::list<Block>;
 
-// Calls only try the lock, and do without the pool if it is held. After a fork it may be for good.
 struct Idle {
   std::mutex mutex;
   Blocks blocks;  // in the order of their release
@@ -33,12 +38,15 @@ struct Idle {
 // Never destroyed, because a tensor may outlive static objects.
 Idle& idle = *new Idle;
 
+// A child must not inherit the lock from a thread that it does not have.
+[[maybe_unused]] const int kForkHandlers = pthread_atfork(
+    [] { idle.mutex.lock(); }, [] { idle.mutex.unlock(); }, [] { idle.mutex.unlock(); });
+
 // Moves the smallest block that suits into `taken`. If none does, it frees those that are too
 // small, so that a growing size leaves no trail of them.
 void find(int64_t bytes, Blocks& taken) {
   Blocks outgrown;
-  const std::unique_lock lock(idle.mutex, std::try_to_lock);
-  if (!lock) return;
+  const std::lock_guard lock(idle.mutex);
   const auto end = idle.blocks.end();
   auto best = end;
   for (auto block = idle.blocks.begin(); block != end; ++block) {
@@ -54,8 +62,7 @@ void find(int64_t bytes, Blocks& taken) {
 void release(void* owned) {
   const std::unique_ptr<Blocks> own(static_cast<Blocks*>(owned));
   if (own->front().bytes > python::pool::kMaxIdleBytes) return;
-  const std::unique_lock lock(idle.mutex, std::try_to_lock);
-  if (!lock) return;
+  const std::lock_guard lock(idle.mutex);
   idle.bytes += own->front().bytes;
   idle.blocks.splice(idle.blocks.end(), *own);
   while (idle.bytes > python::pool::kMaxIdleBytes) idle.move_to(*own, idle.blocks.begin());
@@ -71,6 +78,10 @@ host::Buffer python::pool::take(int64_t bytes) {
     platform::expect_allocations_of(bytes);
   }
   void* data = own->front().memory.data;
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_POISON_MEMORY_REGION(data, own->front().bytes);
+  ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+#endif
   return {data, {own.release(), release}};
 }
 
@@ -81,11 +92,12 @@ int64_t python::pool::clear() {
   return std::exchange(idle.bytes, 0);
 }
 
-host::Buffer host::allocate(int64_t bytes, Device device) {
-  if (device.type != DeviceType::cpu) return python::dlpack::allocate(bytes, device);
+host::Buffer host::allocate(int64_t bytes, Device device, bool lasts) {
+  const bool on_cpu = device.type == DeviceType::cpu;
   // malloc keeps these by itself.
   constexpr int64_t kSmall = 64 << 10;
-  return bytes <= kSmall ? allocate_on_heap(bytes) : python::pool::take(bytes);
+  if (on_cpu && bytes <= kSmall) return allocate_on_heap(bytes);
+  return on_cpu && !lasts ? python::pool::take(bytes) : python::dlpack::allocate(bytes, device);
 }
 
 }  // namespace fused_gru

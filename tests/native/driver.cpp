@@ -34,7 +34,9 @@ static host::Buffer fenced(int64_t bytes) {
   return {static_cast<char*>(block) + open - bytes, {block, release}};
 }
 
-host::Buffer host::allocate(int64_t bytes, Device) { return fenced(ceil_div(bytes, 64) * 64); }
+host::Buffer host::allocate(int64_t bytes, Device, bool) {
+  return fenced(ceil_div(bytes, 64) * 64);
+}
 
 void* host::current_stream(Device) { return nullptr; }
 
