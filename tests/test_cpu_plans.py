@@ -188,5 +188,15 @@ def test_parts_copy_no_weights_that_dwarf_the_call(backward):
     assert plan["parts"] <= (1 if backward else 2)
 
 
+def test_layer_norm_keeps_its_parts_with_large_weights():
+    layer, threads = fused_gru.GRU(512, 1024, norm="layer"), torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        line = fused_gru.explain(layer, torch.zeros(32, 64, 512))
+    finally:
+        torch.set_num_threads(threads)
+    assert line.count("4 parts") == 2
+
+
 def test_one_sequence_with_large_weights_splits_its_units():
     assert plan_for((200, 1, 64, 1024), 64)["slices"] >= 16

@@ -25,6 +25,8 @@ constexpr double kFromL2 = 28, kFromL3 = 48, kFromOtherCore = 3;
 // Scratch may take some values for each row and unit, which keeps the peak under nn.GRU's. Or it
 // may exceed that of one thread by a few megabytes, so that small problems lose no speed.
 constexpr double kScratchValues = 3, kSpareBytes = 4 << 20, kSpareBytesPerThread = 384 << 10;
+// Layer norm has only parts to keep many threads busy.
+constexpr double kSpareBytesWithoutSlices = 512 << 20;
 
 // `problem` is a Problem or a SingleStep.
 template <class Sizes>
@@ -231,10 +233,11 @@ Plan plan_for(const Problem& problem, const Machine& machine) {
   // Launching must cost less than all threads together could save.
   if (least - least / machine.threads < (1 + problem.backward) * kLaunch) return best;
 
-  const double room =
-      std::max(kScratchValues * problem.rows * problem.hidden * problem.directions,
-               scratch_values(problem, best) +
-                   (kSpareBytes + kSpareBytesPerThread * machine.threads) / problem.value_bytes);
+  const double spare_bytes = problem.norm == Norm::layer
+                                 ? kSpareBytesWithoutSlices
+                                 : kSpareBytes + kSpareBytesPerThread * machine.threads;
+  const double room = std::max(kScratchValues * problem.rows * problem.hidden * problem.directions,
+                               scratch_values(problem, best) + spare_bytes / problem.value_bytes);
   const int most_parts =
       keeps_batch_whole(problem) ? 1 : std::min<int64_t>(problem.batch, machine.threads);
   const auto consider = [&](bool split, int parts, int slices, bool pipelined) {
