@@ -118,6 +118,9 @@ struct Backward : Stack {
   }
 };
 
+// A smaller pass gains nothing from products in bfloat16.
+constexpr int64_t kLeastBfloat16Rows = 12, kLeastBfloat16Units = 32;
+
 // The kernels for one kind of processor. Any number of threads may call them at once.
 struct Backend {
   DeviceType device_type;

@@ -117,37 +117,55 @@ class SliceTotals {
       const int64_t count = together * units_.count;
       const Matrix<T> own = grads.from(0, gate * padded);
       if (converted_) gemm_.convert_down(own, rows, count, converted_);
-      const int64_t run = target.total ? count : kBandRows;
+      const Factors factors{converted_ ? converted_ : own, operands, rows, columns};
       const int64_t first_row = gate * hidden_ + units_.first;
-      const Tensor transpose = transposed(target.result.from(0, first_row, 0));
-      const bool by_columns = !target.total && !converted_ && is_native<T>(transpose);
-      const int64_t whole = by_columns ? count / kLanes<T> : 0;
-      // A gradient that is stored transposed is operands^T * grads, a panel at a time.
-      for (int64_t i = 0; whole > 0 && i < vectors; ++i) {
-        gemm_.multiply({.rows = std::min<int64_t>(kLanes<T>, columns - i * kLanes<T>),
-                        .k = rows,
-                        .vectors = whole,
-                        .a = transposed(Matrix<T>{operands[i], kLanes<T>}),
-                        .b = by_rows(own),
-                        .result = in_place<T>(transpose).from(i * kLanes<T>, 0)});
-      }
-      for (int64_t done = whole * kLanes<T>; done < count; done += run) {
-        const int64_t row = first_row + done, height = std::min(run, count - done);
-        const Matrix<T> result = target.total ? target.total.from(row, 0) : band_;
-        gemm_.multiply({.rows = height,
-                        .k = gemm_.operands(rows),
-                        .vectors = vectors,
-                        .a = transposed((converted_ ? converted_ : own).from(0, done)),
-                        .b = by_panels(operands),
-                        .start = adds_ ? result : Matrix<T>{},
-                        .result = result});
-        if (!target.total) write_rows(band_, columns, {target.result.from(0, row, 0), height});
+      if (target.total) {
+        multiply(factors, 0, count, target.total.from(first_row, 0));
+      } else {
+        write(factors, count, target.result.from(0, first_row, 0));
       }
     }
   }
 
  private:
   static constexpr int64_t kBandRows = 48;
+
+  // Of grads^T * operands, both with `rows` rows before any conversion.
+  struct Factors {
+    Matrix<T> grads, operands;
+    int64_t rows, columns;
+  };
+
+  // Rows [first, first + count) of the product.
+  void multiply(const Factors& factors, int64_t first, int64_t count, Matrix<T> result) const {
+    gemm_.multiply({.rows = count,
+                    .k = gemm_.operands(factors.rows),
+                    .vectors = vectors_for<T>(factors.columns),
+                    .a = transposed(factors.grads.from(0, first)),
+                    .b = by_panels(factors.operands),
+                    .start = adds_ ? result : Matrix<T>{},
+                    .result = result});
+  }
+
+  // The product's `count` rows, into a tensor of any dtype and layout.
+  void write(const Factors& factors, int64_t count, const Tensor& result) const {
+    const Tensor transpose = transposed(result);
+    const int64_t whole = !converted_ && is_native<T>(transpose) ? count / kLanes<T> : 0;
+    // A gradient that is stored transposed is operands^T * grads, a panel at a time.
+    for (int64_t column = 0; whole > 0 && column < factors.columns; column += kLanes<T>) {
+      gemm_.multiply({.rows = std::min<int64_t>(kLanes<T>, factors.columns - column),
+                      .k = factors.rows,
+                      .vectors = whole,
+                      .a = transposed(Matrix<T>{factors.operands[column / kLanes<T>], kLanes<T>}),
+                      .b = by_rows(factors.grads),
+                      .result = in_place<T>(transpose).from(column, 0)});
+    }
+    for (int64_t row = whole * kLanes<T>; row < count; row += kBandRows) {
+      const int64_t height = std::min(kBandRows, count - row);
+      multiply(factors, row, height, band_);
+      write_rows(band_, factors.columns, {result.from(0, row, 0), height});
+    }
+  }
 
   const PartialGradients<T>& recent() const { return totals_.recent; }
   bool ends_period(int64_t blocks) const { return totals_.period && blocks % totals_.period == 0; }

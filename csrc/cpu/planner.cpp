@@ -45,7 +45,8 @@ int most_slices(const Problem& problem, const Machine& machine) {
 // A norm amplifies the rounding of operands beyond the accuracy rule. So does a layer of few
 // units, which spends most of its time on the gates anyway.
 bool suits_bfloat16(const Problem& problem) {
-  return problem.bfloat16_products && problem.norm == Norm::none && problem.hidden >= 32;
+  return problem.bfloat16_products && problem.norm == Norm::none &&
+         problem.hidden >= kLeastBfloat16Units;
 }
 
 std::atomic<bool> int8_dot_forbidden{false};
@@ -120,7 +121,7 @@ Plan blocked(const Problem& problem, const Machine& machine, Plan plan,
   }
   // Packing costs as much as a few rows, and more if the copy leaves the cache. bfloat16 needs it.
   const int64_t in_floats = distant && problem.steps == 1 ? 64 : 24;
-  plan.prepacked = rows > (bfloat16 ? 11 : in_floats) ||
+  plan.prepacked = rows > (bfloat16 ? kLeastBfloat16Rows - 1 : in_floats) ||
                    (!problem.usable_in_place && (problem.backward || problem.steps > 2));
   return with_format(problem, machine, plan, bfloat16);
 }

@@ -68,7 +68,7 @@ Descriptor& descriptor_in(py::handle capsule, const Backend& backend) {
 // so a pass that is too small to gain from bfloat16 does not.
 void follow_fp32_precision(Stack& pass) {
   const bool float32 = pass.device.type == DeviceType::cpu && pass.input.dtype == Dtype::float32;
-  if (!float32 || pass.rows < 12 || pass.hidden < 32) return;
+  if (!float32 || pass.rows < kLeastBfloat16Rows || pass.hidden < kLeastBfloat16Units) return;
   pass.bfloat16_autocast |= allows_bfloat16_products();
 }
 

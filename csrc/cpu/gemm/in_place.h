@@ -16,12 +16,16 @@ void copy_to_panels(Striped<T> from, int64_t rows, int64_t columns, Matrix<T> ma
 template <class T>
 void transpose_to_panel(Matrix<T> weights, int count, int64_t k_size, T* panel);
 
+// Whether a tensor has contiguous rows of 16-bit values, which start at multiples of `alignment`.
+inline bool has_narrow_rows(const Tensor& tensor, size_t alignment) {
+  return size_of(tensor.dtype) == 2 && tensor.stride[2] == 1 &&
+         (tensor.stride[1] * 2 | reinterpret_cast<uintptr_t>(tensor.data)) % alignment == 0;
+}
+
 // Whether multiply_in_place can read these weights.
 template <class T>
 bool is_readable(const Tensor& weights, int64_t k_size) {
-  const bool narrow = size_of(weights.dtype) == 2 && weights.stride[2] == 1 &&
-                      reinterpret_cast<uintptr_t>(weights.data) % 2 == 0;
-  return is_native<T>(weights) || (narrow && k_size >= kLanes<T>);
+  return is_native<T>(weights) || (has_narrow_rows(weights, 2) && k_size >= kLanes<T>);
 }
 
 // A tensor's rows as B, with the product that reads its dtype. Only whole vectors may be read.
@@ -31,12 +35,9 @@ struct RowsAsB {
   MatrixB<T> b = {};
 
   explicit RowsAsB(const Tensor& tensor) {
-    const bool narrow =
-        size_of(tensor.dtype) == 2 && tensor.stride[2] == 1 &&
-        (tensor.stride[1] * 2 | reinterpret_cast<uintptr_t>(tensor.data)) % sizeof(T) == 0;
     if (is_native<T>(tensor)) {
       gemm = &gemm_for<T>(GemmFormat::native), b = by_rows(in_place<T>(tensor));
-    } else if (narrow) {
+    } else if (has_narrow_rows(tensor, sizeof(T))) {
       gemm = &gemm_for<T>(tensor.dtype == Dtype::float16 ? GemmFormat::float16_weights
                                                          : GemmFormat::bfloat16_weights);
       b = {static_cast<const T*>(tensor.data), tensor.stride[1] / 2, gemm->width};

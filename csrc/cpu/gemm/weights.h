@@ -96,11 +96,9 @@ class ForwardWeights {
   void apply_in_place(Matrix<T> a, int64_t rows, int first, int last, Matrix<T> start,
                       Matrix<T> result) const {
     const int64_t k = matrix_.k, across = vectors_across(rows), done = across * kLanes<T>;
-    for (int64_t i = 0; i < across; ++i) {
-      transpose_to_panel(a.from(i * kLanes<T>, 0), kLanes<T>, k, a_panels_[i]);
-    }
-    // Weights that the products cannot read are converted into the stage, a few rows at a time.
     const bool direct = across > 0 ? is_native<T>(weights_) : is_readable<T>(weights_, k);
+    bool has_panels = false;
+    // Weights that the products cannot read are converted into the stage, a few rows at a time.
     const int64_t run = direct ? units_.count : kLanes<T>;
     const Tensor staged{stage_.data, kDtype<T>, {0, stage_.pitch, 1}};
     for (int gate = first; gate < last; ++gate) {
@@ -123,6 +121,10 @@ class ForwardWeights {
         const Tensor& weights = direct ? own.tensor : staged;
         const int64_t column = gate * units_.padded() + unit;
         if (across > 0) {
+          for (int64_t i = 0; !has_panels && i < across; ++i) {
+            transpose_to_panel(a.from(i * kLanes<T>, 0), kLanes<T>, k, a_panels_[i]);
+          }
+          has_panels = true;
           multiply_across_rows(a_panels_, across, k, in_place<T>(weights), own.count,
                                start.from(0, column), result.from(0, column));
         }
