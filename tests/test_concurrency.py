@@ -1,8 +1,11 @@
 """Threads and processes."""
 
+import copy
 import os
 import subprocess
 import sys
+import sysconfig
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,6 +41,29 @@ def test_python_threads_share_one_layer(kernels, two_threads):
     assert kernels.passes["backward"] > 0
 
 
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="not free-threaded")
+def test_the_gil_stays_off():
+    assert not sys._is_gil_enabled()
+
+
+def test_threads_share_a_frozen_layer_from_its_first_call(kernels):
+    layer, inputs = twins(inputs=16, hidden=64)[0], [randn(5, 2, 16) for _ in range(8)]
+    together = threading.Barrier(len(inputs))
+
+    def use(frozen, input, wait=together.wait):
+        wait()
+        with torch.no_grad():
+            return frozen(input), torch.from_numpy(frozen.stream(2)(input.numpy()))
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        for _ in range(20):
+            frozen = copy.deepcopy(fused_gru.freeze(layer))  # a copy packs at its first call
+            found = [*pool.map(use, [frozen] * len(inputs), inputs)]
+            assert_same(found, [use(frozen, input, lambda: None) for input in inputs])
+    assert kernels.passes["forward"] > 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 def test_forked_loader_workers_after_the_parent_used_its_threads(two_threads):
     ours, theirs = twins(inputs=32, hidden=128)

@@ -1,5 +1,7 @@
 #include "core/instruction_sets.h"
 
+#include "core/platform.h"
+
 namespace fused_gru {
 
 // cpu/backend.cpp defines one in each namespace. They are constants, so that no code of an
@@ -17,14 +19,8 @@ extern const InstructionSet kKernels;
 std::vector<const InstructionSet*> supported_instruction_sets() {
   std::vector<const InstructionSet*> sets{&cpu::baseline::kKernels};
 #if defined(__x86_64__)
-  __builtin_cpu_init();
-  // Every processor with these two also has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-  sets.push_back(&cpu::avx2::kKernels);
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq")) {
-    sets.push_back(&cpu::avx512::kKernels);
-  }
+  if (platform::features().avx2) sets.push_back(&cpu::avx2::kKernels);
+  if (platform::features().avx512) sets.push_back(&cpu::avx512::kKernels);
 #endif
   return sets;
 }

@@ -1,16 +1,26 @@
 #include "core/platform.h"
 
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#if defined(_WIN32)
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
-#include <algorithm>
-#include <cstdlib>
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 namespace fused_gru::platform {
@@ -34,14 +44,85 @@ uint64_t float_mode() { return 0; }
 void set_float_mode(uint64_t) {}
 #endif
 
+// The size of the L2 cache, divided among the cores that share it. Zero if the system does not
+// tell.
+#if defined(_WIN32)
+int64_t ask_l2_bytes() {
+  DWORD bytes = 0;
+  GetLogicalProcessorInformation(nullptr, &bytes);
+  using Entry = SYSTEM_LOGICAL_PROCESSOR_INFORMATION;
+  std::vector<Entry> entries(bytes / sizeof(Entry));
+  if (!GetLogicalProcessorInformation(entries.data(), &bytes)) return 0;
+  const auto cache = std::ranges::find_if(entries, [](const Entry& entry) {
+    return entry.Relationship == RelationCache && entry.Cache.Level == 2;
+  });
+  if (cache == entries.end()) return 0;
+  const int64_t cores = std::ranges::count_if(entries, [&](const Entry& entry) {
+    return entry.Relationship == RelationProcessorCore &&
+           (entry.ProcessorMask & cache->ProcessorMask);
+  });
+  return cache->Cache.Size / std::max<int64_t>(cores, 1);
+}
+#elif defined(__APPLE__)
+int64_t ask_l2_bytes() {
+  const auto number = [](const char* name) {
+    int64_t value = 0;  // a narrower answer fills its low bytes
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+  };
+  // Level 0 is that of the fastest cores.
+  const int64_t cores = number("hw.perflevel0.cpusperl2");
+  return cores > 0 ? number("hw.perflevel0.l2cachesize") / cores : number("hw.l2cachesize");
+}
+#else
+int64_t ask_l2_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  // glibc knows it only on x86. Linux lists the two L1 caches first.
+  int kilobytes = 0;
+  if (std::FILE* file = std::fopen("/sys/devices/system/cpu/cpu0/cache/index2/size", "r")) {
+    if (std::fscanf(file, "%d", &kilobytes) != 1) kilobytes = 0;
+    std::fclose(file);
+  }
+  return int64_t{kilobytes} << 10;
+}
+#endif
+
+// Not every compiler's runtime has __builtin_cpu_supports, or knows all of these.
+Features ask_features() {
+  Features found{};
+#if defined(__x86_64__)
+  struct Leaf {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    explicit Leaf(int leaf, int part = 0) { __get_cpuid_count(leaf, part, &a, &b, &c, &d); }
+  };
+  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  const Leaf basic(1), extended(7), newest(7, 1);
+  if (!has(basic.c, bit_OSXSAVE)) return found;
+  unsigned saved;  // the registers that the system keeps for each thread
+  asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  constexpr unsigned kYmm = 0x06, kZmm = 0xe6;
+  found.avx2 = has(saved, kYmm) && has(basic.c, bit_FMA | bit_F16C) && has(extended.b, bit_AVX2);
+  found.avx512 = found.avx2 && has(saved, kZmm) &&
+                 has(extended.b, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ);
+  found.int8_dot = found.avx2 && has(newest.a, bit_AVXVNNI);
+  found.avx512_int8_dot = found.avx512 && has(extended.c, bit_AVX512VNNI);
+  found.avx512_bfloat16 = found.avx512 && has(newest.a, bit_AVX512BF16);
+  found.amd = Leaf(0).b == signature_AMD_ebx;
+#elif defined(__aarch64__) && defined(__linux__)
+  found.int8_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  found.int8_dot = true;
+#endif
+  return found;
+}
+
 }  // namespace
 
 int64_t l2_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (bytes > 0) return bytes;
-#endif
-  return 1 << 20;
+  static const int64_t bytes = ask_l2_bytes();
+  return bytes > 0 ? bytes : 1 << 20;
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
@@ -62,21 +143,9 @@ void expect_allocations_of([[maybe_unused]] int64_t bytes) {
 #endif
 }
 
-bool has_int8_dot() {
-#if defined(__x86_64__)
-  // Asking takes a virtual machine microseconds.
-  static const bool found = [] {
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
-  }();
+const Features& features() {
+  static const Features found = ask_features();  // which takes a virtual machine microseconds
   return found;
-#elif defined(__aarch64__) && defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__ARM_FEATURE_DOTPROD)
-  return true;
-#else
-  return false;
-#endif
 }
 
 void pause() {

@@ -17,8 +17,16 @@ void prefer_huge_pages(void* data, int64_t bytes);
 // learns its thresholds from those, up to 32 MB, and never sees a block that a pool holds on to.
 void expect_allocations_of(int64_t bytes);
 
-// Whether the processor has dot products of bytes: AVX-VNNI, or those of ARMv8.2.
-bool has_int8_dot();
+// What this processor can run, and the system has turned on.
+struct Features {
+  bool avx2;      // with FMA and F16C
+  bool avx512;    // F, VL, BW and DQ
+  bool int8_dot;  // dot products of bytes: AVX-VNNI, or those of ARMv8.2
+  bool avx512_int8_dot, avx512_bfloat16;
+  bool amd;
+};
+
+const Features& features();
 
 // Tells the processor that this thread is spinning.
 void pause();

@@ -17,7 +17,9 @@
 
 #include <stdint.h>
 
-#if defined(__GNUC__)
+#if defined(_WIN32) && defined(FUSED_GRU_BUILDING)
+#define FUSED_GRU_API __declspec(dllexport)
+#elif defined(__GNUC__) && !defined(_WIN32)
 #define FUSED_GRU_API __attribute__((visibility("default")))
 #else
 #define FUSED_GRU_API

@@ -1,7 +1,5 @@
 #include "python/pool.h"
 
-#include <pthread.h>
-
 #include <list>
 #include <mutex>
 #include <utility>
@@ -9,6 +7,9 @@
 #include "core/platform.h"
 #include "python/dlpack.h"
 
+#ifndef _WIN32
+#include <pthread.h>
+#endif
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -38,9 +39,11 @@ struct Idle {
 // Never destroyed, because a tensor may outlive static objects.
 Idle& idle = *new Idle;
 
+#ifndef _WIN32
 // A child must not inherit the lock from a thread that it does not have.
 [[maybe_unused]] const int kForkHandlers = pthread_atfork(
     [] { idle.mutex.lock(); }, [] { idle.mutex.unlock(); }, [] { idle.mutex.unlock(); });
+#endif
 
 // Moves the smallest block that suits into `taken`. If none does, it frees those that are too
 // small, so that a growing size leaves no trail of them.

@@ -1,6 +1,8 @@
 // A stream of core/frozen.h, for tensors and numpy arrays. fused_gru/_stream.py wraps it.
 #include "python/stream.h"
 
+#include <pybind11/gil_safe_call_once.h>
+
 #include <algorithm>
 
 #include "python/tensors.h"
@@ -75,6 +77,13 @@ class Array {
   std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held_{nullptr, PyBuffer_Release};
 };
 
+// A plain static could deadlock, because an import lets other threads run.
+const py::object& numpy_empty() {
+  constinit static py::gil_safe_call_once_and_store<py::object> empty;
+  const auto find = [] { return py::module_::import("numpy").attr("empty"); };
+  return empty.call_once_and_store_result(find).get_stored();
+}
+
 py::tuple shape_of(const Argument& argument) {
   py::tuple shape(argument.rank);
   for (int i = 0; i < argument.rank; ++i) shape[i] = argument.shape[i];
@@ -134,9 +143,7 @@ py::object BoundStream::process(py::handle input_object, py::object out) {
     out = new_tensor(result);
   } else {
     if (out.is_none()) {
-      static const py::handle empty =
-          py::object(py::module_::import("numpy").attr("empty")).release();
-      out = empty(shape_of(result), input.format());
+      out = numpy_empty()(shape_of(result), input.format());
     }
     const Argument& room = output.emplace(out, "out", true).argument;
     check_dtype(room, "out");

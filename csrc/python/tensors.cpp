@@ -99,6 +99,7 @@ void load_torch() {
   find("torch_tensor_from_pyobject", torch.to_handle);
   find("torch_tensor_to_pyobject", torch.to_object);
   find("_ZN2at6native6is_negERKNS_6TensorE", torch.is_negated);
+  if (!torch.is_negated) find("?is_neg@native@at@@YA_NAEBVTensor@2@@Z", torch.is_negated);  // MSVC
   find("_ZNK2at10TensorBase11tensor_dataEv", torch.shallow_copy);
   find("_Z16THPVariable_WrapRKN2at10TensorBaseE", torch.wrap);
 

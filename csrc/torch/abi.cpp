@@ -1,12 +1,16 @@
 #include "torch/abi.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <optional>
 #include <stdexcept>
 
 #include "core/host.h"
+
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#endif
 
 namespace fused_gru {
 namespace {
@@ -64,12 +68,22 @@ bool fits(const Argument& argument, int64_t capacity) {
 }  // namespace
 
 void* torch_abi::find(const char* name) {
-  return torch.library ? dlsym(torch.library, name) : nullptr;
+  if (!torch.library) return nullptr;
+#ifdef _WIN32
+  return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(torch.library), name));
+#else
+  return dlsym(torch.library, name);
+#endif
 }
 
-void torch_abi::load(const char* library_path) {
+void torch_abi::load([[maybe_unused]] const char* library_path) {
+#ifdef _WIN32
+  // Windows looks in one library alone, and this one has the whole C ABI.
+  torch.library = GetModuleHandleW(L"torch_cpu.dll");
+#else
   // A lookup in a library goes on through those that it depends on.
   torch.library = dlopen(library_path, RTLD_LAZY | RTLD_NOLOAD);
+#endif
   resolve("aoti_torch_get_layout", torch.layout);
   resolve("aoti_torch_get_dtype", torch.dtype);
   resolve("aoti_torch_get_device_type", torch.device_type);

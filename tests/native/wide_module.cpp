@@ -5,6 +5,6 @@ namespace fused_gru::cpu::wide {
 extern const InstructionSet kKernels;
 }
 
-PYBIND11_MODULE(_cpu_wide, module) {
+PYBIND11_MODULE(_cpu_wide, module, pybind11::mod_gil_not_used()) {
   fused_gru::python::bind_instruction_set(module, fused_gru::cpu::wide::kKernels);
 }

@@ -1,5 +1,6 @@
 // Products in bfloat16. An operand is two bfloat16 values that are neighbours along K. One
 // instruction multiplies two such pairs, and adds both products to a float32 sum.
+#include "core/platform.h"
 #include "cpu/gemm/in_place.h"
 #include "cpu/gemm/native.h"
 #include "cpu/simd/conversions.h"
@@ -95,9 +96,9 @@ constinit const Gemm<float> kBfloat16Gemm{};
 #endif
 
 #if defined(FUSED_GRU_AVX512)
-bool has_bfloat16_gemm() { return __builtin_cpu_supports("avx512bf16"); }
+bool has_bfloat16_gemm() { return platform::features().avx512_bfloat16; }
 // Zen 4 and 5 start one in the time of an FMA. On Intel's servers, FMAs are the faster way.
-bool has_fast_bfloat16_gemm() { return has_bfloat16_gemm() && __builtin_cpu_is("amd"); }
+bool has_fast_bfloat16_gemm() { return has_bfloat16_gemm() && platform::features().amd; }
 #else
 bool has_bfloat16_gemm() { return kBfloat16Gemm.multiply != nullptr; }
 bool has_fast_bfloat16_gemm() { return has_bfloat16_gemm(); }

@@ -170,9 +170,9 @@ constinit const Gemm<float> kInt8Gemms[2] = {kGemm<Pairs>, kGemm<Dot>};
 
 bool has_int8_dot() {
 #if defined(FUSED_GRU_AVX512)
-  return __builtin_cpu_supports("avx512vnni");
+  return platform::features().avx512_int8_dot;
 #else
-  return !std::is_same_v<Dot, Pairs> && platform::has_int8_dot();
+  return !std::is_same_v<Dot, Pairs> && platform::features().int8_dot;
 #endif
 }
 

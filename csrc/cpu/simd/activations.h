@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "core/step.h"
 #include "cpu/simd/vector.h"
@@ -49,11 +50,11 @@ struct Math<simd::Vec<T, N>> {
 
  private:
   using Limits = std::numeric_limits<T>;
-  static constexpr long double kExactLn2 = 0.6931471805599453094L;
-  static constexpr T kLn2 = T(kExactLn2);
+  static constexpr T kLn2 = std::numbers::ln2_v<T>;
   // Without a fused multiply-add, k ln 2 would be rounded. So the reduction first subtracts k times
   // the leading bits of ln 2, which is exact.
   static constexpr T kHead = simd::kHasFma ? kLn2 : T(355) / 512;
+  static constexpr T kExcess = T(2.121944400546905827679e-4);  // 355 / 512 - ln 2
 
   struct Exponential {
     V power, x, c;
@@ -68,7 +69,7 @@ struct Math<simd::Vec<T, N>> {
     const V shifted = fma(value, V(kFactor / kLn2), V(kShift));
     const V k = shifted - kShift;
     V x = fma(k, V(-kHead), value * kFactor);
-    if constexpr (kHead != kLn2) x = fma(k, V(T(kHead - kExactLn2)), x);
+    if constexpr (kHead != kLn2) x = fma(k, V(kExcess), x);
     const V power = V::from([&](int i) FUSED_GRU_LAMBDA {
       return (typename V::Register)((typename simd::Simd<T>::Bits)shifted.at[i] << kMantissa);
     });

@@ -40,7 +40,7 @@ constexpr const char* kInstructionSet = "baseline";
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
-#if defined(__FP_FAST_FMA) || defined(__FMA__)
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(FUSED_GRU_NEON)
 constexpr bool kHasFma = true;
 #else
 constexpr bool kHasFma = false;
@@ -130,7 +130,7 @@ struct Simd {
 #endif
   }
 
-  // a * b + c. Spelled out on x86, where GCC may leave a chain of sums unfused.
+  // a * b + c. Spelled out, because a compiler may leave a chain of sums unfused.
   static FUSED_GRU_INLINE Register fma(Register a, Register b, Register c) {
 #if defined(FUSED_GRU_AVX512)
     if constexpr (kFloat) return _mm512_fmadd_ps(a, b, c);
@@ -138,6 +138,9 @@ struct Simd {
 #elif defined(FUSED_GRU_AVX2)
     if constexpr (kFloat) return _mm256_fmadd_ps(a, b, c);
     if constexpr (!kFloat) return _mm256_fmadd_pd(a, b, c);
+#elif defined(FUSED_GRU_NEON)
+    if constexpr (kFloat) return vfmaq_f32(c, a, b);
+    if constexpr (!kFloat) return vfmaq_f64(c, a, b);
 #else
     return a * b + c;
 #endif
