@@ -1,3 +1,8 @@
+# Asks the compiler, which may be one for another processor than this machine's.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FUSED_GRU_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" FUSED_GRU_ARM64)
+
 # The kernels for one instruction set, in a namespace of that name, as the target cpu_<name>.
 function(add_instruction_set name)
   set(sources backend.cpp backward.cpp forward.cpp lone_step.cpp single_step.cpp stream.cpp
@@ -9,6 +14,16 @@ function(add_instruction_set name)
   target_compile_definitions(cpu_${name} PRIVATE FUSED_GRU_ISA=${name} FUSED_GRU_ISA_ID="${name}")
   target_compile_options(cpu_${name} PRIVATE
                          -falign-loops=32 -ffp-contract=fast -fno-math-errno -Wno-psabi ${ARGN})
+
+  # A product's tile fills the registers. If the compiler reorders it before assigning them, it
+  # spills and runs at half its speed.
+  list(FILTER sources INCLUDE REGEX "/gemm/[^/]*$")
+  if(FUSED_GRU_ARM64 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Renaming lets the later pass start loads early, which cores that run in order need.
+    set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS -fno-schedule-insns -frename-registers)
+  elseif(FUSED_GRU_X86_64 AND CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+    set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS -mllvm -enable-misched=false)
+  endif()
 endfunction()
 
 add_library(cpu_planner OBJECT planner.cpp)
@@ -16,9 +31,6 @@ target_link_libraries(cpu_planner PRIVATE core)
 
 add_instruction_set(baseline)
 set(objects $<TARGET_OBJECTS:cpu_baseline>)
-# Asks the compiler, which may be one for another processor than this machine's.
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" FUSED_GRU_X86_64)
 if(FUSED_GRU_X86_64)
   add_instruction_set(avx2 -mavx2 -mf16c -mfma -mprfchw)
   # The bfloat16 instructions come only from the intrinsics of gemm/bfloat16.cpp, behind a check at

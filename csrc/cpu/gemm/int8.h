@@ -60,8 +60,14 @@ struct Dot : Format<128> {  // VNNI takes one factor without a sign
 };
 #elif defined(FUSED_GRU_NEON)
 struct Dot : Format<0> {
+  // The instruction reads A from one lane. Filling the others would take a turn of its own units.
+  static FUSED_GRU_INLINE Integers broadcast(const float* a) {
+    Integers first_lane;
+    asm("ldr %s0, %1" : "=w"(first_lane) : "m"(*a));
+    return first_lane;
+  }
   static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
-    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(b), "w"(a));
     return sums;
   }
 };
@@ -90,6 +96,8 @@ struct Pairs : Format<0> {
 };
 #elif defined(FUSED_GRU_NEON)
 struct Pairs : Format<0> {
+  static constexpr int kRows = kRegisters / 4, kAccumulators = 2 * kRows;
+
   static FUSED_GRU_INLINE Sums multiply_add(Integers a, Integers b, Sums sums) {
     const auto x = (int8x16_t)a, w = (int8x16_t)b;
     const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(w)), high = vmull_high_s8(x, w);
