@@ -8,7 +8,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 CPU_ONLY_TORCH = $(shell find $(VENV)/lib -maxdepth 3 -name 'torch-*+cpu.dist-info')
 
-.PHONY: run test test-slow bench lint build build-tests clean
+.PHONY: run test test-slow test-windows test-arm test-free-threaded wheels bench lint build build-tests clean
 .NOTPARALLEL:
 
 run: build
@@ -20,13 +20,23 @@ test: build-tests $(VENV)/test.stamp
 test-slow: build-tests $(VENV)/test.stamp
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
+wheels: $(VENV)/build.stamp $(VENV)/wheel.stamp
+	$(BIN)/python -m platforms.wheels $(if $(PYTHONS),--pythons $(PYTHONS)) $(ARGS)
+
+test-windows test-arm: test-%: $(VENV)/build.stamp $(VENV)/wheel.stamp
+	$(BIN)/python -m platforms.wheel_tests $* $(ARGS)
+
+test-free-threaded: $(VENV)/build.stamp $(VENV)/wheel.stamp
+	$(BIN)/python -m platforms.wheel_tests linux --python "$$(cat .python-version)t" \
+	  $(patsubst %,tests/test_%.py,concurrency enable freeze pool stream) $(ARGS)
+
 bench: build $(VENV)/bench.stamp
 	$(BIN)/python -m bench $(ARGS)
 
-lint: $(VENV)/build.stamp $(VENV)/lint.stamp
+lint: $(VENV)/build.stamp $(VENV)/lint.stamp $(VENV)/wheel.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(wildcard fused_gru bench examples)
+	$(BIN)/mypy $(wildcard fused_gru bench examples platforms)
 	find csrc tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' \
 	  | xargs $(BIN)/clang-format --dry-run --Werror
 
@@ -40,7 +50,7 @@ build build-tests: $(VENV)/build.stamp
 	$(BIN)/cmake --install build --prefix .
 
 clean:
-	rm -rf build dist *.egg-info fused_gru/*.so
+	rm -rf build dist *.egg-info fused_gru/*.so fused_gru/c
 
 # The .pth file lets this environment import the checkout from any directory.
 $(VENV)/torch.stamp:

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -118,10 +119,9 @@ def _sizes(row: Row) -> tuple[int, ...]:
 
 @functools.cache
 def _c_library() -> ctypes.CDLL:
-    root = native.HERE.parent
-    if not (built := root / "build/csrc/c").is_dir():
-        raise ImportError("the C library is not built; `make build` builds it")
-    paths = f"-I{root}/csrc/include", f"-L{built}", f"-Wl,-rpath,{built}"
+    # Found without importing the package, which would bring torch's threads into this process.
+    prefix = Path(find_spec("fused_gru").origin).with_name("c")  # type: ignore[arg-type, union-attr]
+    paths = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"
     return native.load(native.HERE / "c_library.cpp", *paths, "-lfused_gru")
 
 

@@ -20,7 +20,6 @@ import fused_gru
 
 RATE = 48_000  # samples in a second
 WARM_UP = 64  # samples before the loss counts, while the state finds the circuit's
-ROOT = Path(__file__).resolve().parents[1]
 
 
 @dataclass
@@ -76,16 +75,19 @@ def train(model: Amplifier, updates: int) -> list[float]:
     return losses
 
 
-def build(model: Any, folder: Path, library: Path) -> Path:
+def build(model: Any, folder: Path) -> Path:
     """Writes the frozen model's weights as two headers, and compiles amplifier.c with them."""
     folder.mkdir(parents=True, exist_ok=True)
     model.gru.write_header(folder / "amplifier_gru.h")
     head = ", ".join(f"{value:.8e}f" for value in model.head.weight[0].tolist())
     (folder / "amplifier_head.h").write_text(f"static const float head[] = {{{head}}};\n")
-    compiler = [os.environ.get("CC", "cc"), "-O3", f"-I{folder}", f"-I{ROOT}/csrc/include"]
-    linking = [f"-L{library}", "-lfused_gru", f"-Wl,-rpath,{library}"]
+    prefix = fused_gru.cmake_prefix_path
+    compiler = [os.environ.get("CC", "cc"), "-O3", f"-I{folder}", f"-I{prefix}/include"]
+    linking = [f"-L{prefix}/lib", "-lfused_gru", f"-Wl,-rpath,{prefix}/lib"]
     program = folder / "amplifier"
-    subprocess.run([*compiler, ROOT / "examples/amplifier.c", *linking, "-o", program], check=True)
+    subprocess.run(
+        [*compiler, Path(__file__).with_suffix(".c"), *linking, "-o", program], check=True
+    )
     return program
 
 
@@ -99,12 +101,9 @@ def main(argv: Sequence[str] | None = None) -> Result:
     add("--updates", type=common.count, default=2000, help="batches of training")
     add("--weights", choices=["float32", "float16", "bfloat16", "int8"], default="float32")
     add("--seconds", type=common.count, default=10, help="of audio for the C program")
-    add("--library", type=Path, default=ROOT / "build/csrc/c", help="the folder of libfused_gru")
     add("--seed", type=int, default=0, help="of the weights and the notes")
     add("--output", type=Path, default="results", help="the folder for the headers and the program")
     args = parser.parse_args(argv)
-    if not any(args.library.glob("libfused_gru.*")):
-        raise SystemExit(f"{args.library} has no libfused_gru: run `make build`, or pass --library")
 
     torch.manual_seed(args.seed)
     model = Amplifier(args.hidden)
@@ -112,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> Result:
     print(f"error over signal {losses[0]:.3f} at first, {losses[-1]:.5f} at last")
 
     frozen = fused_gru.freeze(model, getattr(torch, args.weights))
-    program = build(frozen, args.output.resolve(), args.library.resolve())
+    program = build(frozen, args.output.resolve())
     signal = notes(RATE // 2, 2 * args.seconds).transpose(0, 1).reshape(-1, 1)
     done = subprocess.run(
         [program], input=signal.numpy().tobytes(), capture_output=True, check=True

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _gpu, _kernels, convert, explain
+from . import __version__, _gpu, _kernels, convert, explain
 
 
 class Shape(NamedTuple):
@@ -132,6 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if flags.threads:
         torch.set_num_threads(flags.threads)
 
+    print(f"fused_gru     {__version__}")
     print(f"torch         {torch.__version__}")
     print(f"CPU kernels   {_kernels.cpu.instruction_set}")
     print(f"threads       {torch.get_num_threads()}")

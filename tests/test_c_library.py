@@ -13,7 +13,8 @@ import fused_gru
 from fused_gru import _cpu, freeze
 
 ROOT = Path(__file__).parents[1]
-LIBRARY = backends.BUILD.resolve() / "csrc" / "c" / "libfused_gru.so"
+PREFIX = Path(fused_gru.cmake_prefix_path)
+LIBRARY = PREFIX / "lib" / "libfused_gru.so"
 
 pytestmark = pytest.mark.skipif(not LIBRARY.exists(), reason="`make test` builds the C library")
 
@@ -37,7 +38,7 @@ def from_c(frozen, input, folder, language="c99"):
     frozen.write_header(folder / "model.h")
     command = [os.environ.get("CC", "cc"), "-x", language[:-2], f"-std={language}"]
     command += ["-Wall", "-Wextra", "-Werror", "-pedantic", ROOT / "tests/native/c/runner.c"]
-    command += ["-I", folder, "-I", ROOT / "csrc/include", "-o", folder / "runner"]
+    command += ["-I", folder, "-I", PREFIX / "include", "-o", folder / "runner"]
     command += ["-L", LIBRARY.parent, "-lfused_gru", f"-Wl,-rpath,{LIBRARY.parent}"]
     subprocess.run(command, check=True)
     arguments, data = [folder / "runner", *map(str, input.shape[:2])], input.numpy().tobytes()

@@ -14,6 +14,7 @@ from twins import (
     assert_agrees_with_eager,
     assert_same,
     assert_twins_agree,
+    needs_compiler,
     outcome,
     pack,
     randn,
@@ -52,6 +53,7 @@ def whole(model):
     return torch.compile(model, backend="aot_eager", fullgraph=True)
 
 
+@needs_compiler
 def test_inductor_compiles_one_graph_for_every_length(kernels, allow_rnn):
     ours, theirs = map(Model, twins(**STACK, batch_first=True))
     counter = CompileCounterWithBackend("inductor")

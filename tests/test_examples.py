@@ -2,7 +2,6 @@
 
 import random
 
-import backends
 import pytest
 import torch
 
@@ -158,7 +157,7 @@ def test_streaming_learns_and_matches_the_whole_sequence(run, kernels):
 
 
 def test_the_amplifier_learns_and_runs_from_c(run, kernels):
-    result = run(amplifier, "--updates 100 --seconds 1", f"--library={backends.BUILD}/csrc/c")
+    result = run(amplifier, "--updates 100 --seconds 1")
     assert result.losses[-1] < result.losses[0] / 20 and kernels.passes["backward"] == 100
     assert result.difference < 1e-5
     assert result.report.startswith("750 buffers") and "worst" in result.report

@@ -53,7 +53,7 @@ def test_chunks_change_no_bit(cpu_backend, case, weights, plan, cuts, density):
 
 
 @pytest.mark.parametrize("weights", FORMATS, ids=str)
-@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize("batch", [1, pytest.param(40, marks=pytest.mark.slow)])  # under qemu
 def test_threads_change_no_bit_between_short_and_long_calls(weights, batch):
     layer, input = freeze(nn.GRU(128, 256, 4), weights), torch.randn(300, batch, 128)
     stream = layer.stream(batch, threads=2)

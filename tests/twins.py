@@ -4,6 +4,8 @@ In float64, so that a tolerance far below any mistake is still far above roundin
 """
 
 import copy
+import shutil
+import sys
 
 import pytest
 import torch
@@ -13,6 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 import fused_gru
 
+needs_compiler = pytest.mark.skipif(
+    sys.platform == "win32" and not shutil.which("cl"), reason="Inductor needs MSVC"
+)
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from this torch")
 
 STACK = {"num_layers": 2, "bidirectional": True}

@@ -14,5 +14,6 @@ if(NOT APPLE)
 endif()
 
 if(NOT FUSED_GRU_PYTHON)
+  install(TARGETS fused_gru_torch EXPORT fused_gru)
   install(FILES ../include/fused_gru_torch.h TYPE INCLUDE)
 endif()

@@ -12,4 +12,4 @@ target_include_directories(c_checks_objects PRIVATE
                            $<TARGET_PROPERTY:fused_gru::fused_gru,INTERFACE_INCLUDE_DIRECTORIES>)
 
 add_executable(c_checks $<TARGET_OBJECTS:c_checks_objects>)
-target_link_libraries(c_checks PRIVATE fused_gru::fused_gru m)
+target_link_libraries(c_checks PRIVATE fused_gru::fused_gru $<$<NOT:$<PLATFORM_ID:Windows>>:m>)

@@ -12,12 +12,17 @@ static int failures;
   (void)((condition) || (++failures, printf("line %d: %s\n", __LINE__, #condition)))
 
 static volatile long allocations;
+#ifdef __GLIBC__
+enum { kCountsAllocations = 1 };
+#else
+enum { kCountsAllocations = 0 };
+#endif
 
 #ifdef __SANITIZE_ADDRESS__
 void __sanitizer_malloc_hook(const volatile void* block, size_t bytes) {
   (void)block, (void)bytes, ++allocations;
 }
-#else
+#elif defined(__GLIBC__)
 /* The library allocates through operator new, which calls this. */
 void* __libc_malloc(size_t bytes);
 __attribute__((visibility("default"))) void* malloc(size_t bytes) {
@@ -128,7 +133,7 @@ static void check_results(int batch, int inputs, int hidden, int weights, int sp
   CHECK(decibels(state, exact_state, states) > kLeast[weights]);
   const long before_creation = allocations;
   CHECK(fused_gru_stream_create(model, batch, &stream) == FUSED_GRU_OK);
-  CHECK(allocations > before_creation); /* or the count would prove nothing */
+  CHECK(!kCountsAllocations || allocations > before_creation); /* or the count proves nothing */
   fused_gru_model_destroy(model);
 
   const long before_use = allocations;

@@ -1,0 +1,1 @@
+"""Building and testing for other systems, from x86-64 Linux."""
