@@ -64,7 +64,7 @@ def measure(precision: str, hidden: int, batches: list[int], lengths: list[int])
                     torch.autograd.grad(layer(input)[0], layer.weight_hh_l0, grad)
         torch.cuda.synchronize()
     calls: list[dict[str, float]] = []
-    for event in sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns()):  # type: ignore[union-attr]
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
         if "spin_kernel" in event.name():
             calls.append(dict.fromkeys(PASSES, 0.0))
         for name in PASSES:
