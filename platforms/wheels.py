@@ -28,7 +28,7 @@ def configure(target: Target, version: str, folder: Path, *settings: str) -> Non
     if target.system == "Darwin":
         found["CMAKE_MODULE_LINKER_FLAGS"] = "-shared -s"  # zig cannot link a bundle
     # Neither the Python nor the settings of the last build may reach this one.
-    flags = ["-U*Python*", "-UCMAKE_CXX_FLAGS_RELEASE", "-UFUSED_GRU_TESTS", "-UFUSED_GRU_WERROR"]
+    flags = ["-U*Python*", "-UCMAKE_CXX_FLAGS_RELEASE", "-UFUSED_GRU_*"]
     flags += [*(f"-D{name}={value}" for name, value in found.items()), *settings]
     environment = {"FUSED_GRU_CUDA": "0", **target.compilers()}
     run("cmake", "-S", ROOT, "-B", folder, *target.cmake_settings(), *flags, **environment)

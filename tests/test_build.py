@@ -4,6 +4,7 @@ import platform
 import re
 import subprocess
 from collections import defaultdict
+from pathlib import Path
 
 import backends
 import driver_cases
@@ -25,6 +26,18 @@ def test_the_core_runs_without_python(driver, tmp_path):
     best = getattr(_cpu, _cpu.best("")).instruction_set
     result = subprocess.run([driver, tmp_path / "cases", best], capture_output=True, text=True)
     assert result.stdout == f"{best}: 40 passed, 0 failed\n"
+
+
+@pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads its flags"
+)
+def test_it_sees_the_processor_as_linux_does():
+    flags = set(re.search("flags.*", Path("/proc/cpuinfo").read_text())[0].split())
+    assert hasattr(_cpu, "avx2") == (flags >= {"avx2", "fma", "f16c"})
+    assert hasattr(_cpu, "avx512") == (flags >= {f"avx512{n}" for n in ("f", "vl", "bw", "dq")})
+    cache = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+    if cache.exists():
+        assert _cpu.l2_bytes == int(cache.read_text().strip("K\n")) << 10
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several")
