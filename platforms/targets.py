@@ -66,7 +66,8 @@ class Target(NamedTuple):
             flags = "-static-libstdc++ -Wl,--exclude-libs,ALL -s"
             return {"CC": f"{tools}-gcc", "CXX": f"{tools}-g++", "LDFLAGS": flags}
         zig = Path(find_spec("ziglang").origin).with_name("zig")  # type: ignore[arg-type, union-attr]
-        flags = f"-target {self.triple} -g0"
+        # zig takes minutes to build its libraries, and without -O would build a second set.
+        flags = f"-target {self.triple} -g0 -O3"
         return {"CC": f"{zig} cc {flags}", "CXX": f"{zig} c++ {flags}", "LDFLAGS": "-s"}
 
     def cmake_settings(self) -> list[str]:
@@ -76,8 +77,7 @@ class Target(NamedTuple):
             f"-DCMAKE_SYSTEM_NAME={self.system}",
             f"-DCMAKE_SYSTEM_PROCESSOR={self.processor}",
             "-DCMAKE_BUILD_TYPE=Release",
-            # zig takes minutes to build its libraries, and would do so again for CMake's trials.
-            "-DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY",
+            "-DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY",  # CMake's trials need not link
         ]
 
     def wheel_tag(self, version: str) -> str:

@@ -15,8 +15,15 @@ from build import ProjectBuilder
 
 from .targets import ROOT, RUNNING_PYTHON, TARGETS, WORK, Target, run
 
+COMPILE_ONLY = [
+    "-DCMAKE_CXX_FLAGS=-c",  # or CMake links a program to identify the compiler
+    "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -fno-sanitize=undefined -Dalways_inline=",
+    "-DCMAKE_CXX_LINKER_LAUNCHER=true",
+]
 
-def configure(target: Target, version: str, folder: Path, *settings: str) -> None:
+
+def compile_in(folder: Path, target: Target, version: str, *settings: str) -> None:
+    """Builds the extension module and the C library."""
     python = target.python(version)
     found = {
         "pybind11_ROOT": pybind11.get_cmake_dir(),
@@ -32,12 +39,12 @@ def configure(target: Target, version: str, folder: Path, *settings: str) -> Non
     flags += [*(f"-D{name}={value}" for name, value in found.items()), *settings]
     environment = {"FUSED_GRU_CUDA": "0", **target.compilers()}
     run("cmake", "-S", ROOT, "-B", folder, *target.cmake_settings(), *flags, **environment)
+    run("cmake", "--build", folder, "--target", "_cpu", "fused_gru")
 
 
 def build_wheel(target: Target, version: str, output: Path, *settings: str) -> Path:
     folder, tag = WORK / target.name, target.wheel_tag(version)
-    configure(target, version, folder, *settings)
-    run("cmake", "--build", folder, "--target", "_cpu", "fused_gru")
+    compile_in(folder, target, version, *settings)
     with tempfile.TemporaryDirectory() as name:
         stage = Path(name)
         run("cmake", "--install", folder, "--prefix", stage)
@@ -63,13 +70,18 @@ def main() -> None:
     add("--systems", nargs="+", choices=TARGETS, default=[*TARGETS])
     add("--pythons", nargs="+", default=[RUNNING_PYTHON], help="such as 3.15, or 3.14t")
     add("--output", type=Path, default=ROOT / "dist")
+    add("--compile-only", action="store_true", help="a quick check, with no linking and no wheel")
     add("-D", action="append", default=[], metavar="NAME=VALUE", help="a setting for CMake")
     flags = parser.parse_args()
+    settings = [f"-D{setting}" for setting in flags.D]
     wheels = [*itertools.product(map(TARGETS.__getitem__, flags.systems), flags.pythons)]
     for target, version in wheels:
         target.python(version)  # one that does not exist is reported before any long build
     for target, version in wheels:
-        build_wheel(target, version, flags.output, *(f"-D{setting}" for setting in flags.D))
+        if flags.compile_only:
+            compile_in(WORK / f"{target.name}-objects", target, version, *COMPILE_ONLY, *settings)
+        else:
+            build_wheel(target, version, flags.output, *settings)
 
 
 if __name__ == "__main__":
