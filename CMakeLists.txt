@@ -8,6 +8,7 @@ if(MSVC)
 endif()
 
 option(FUSED_GRU_PYTHON "Build the extension modules; OFF builds and installs the C library" ON)
+option(FUSED_GRU_AVX "On x86-64, also build the AVX2 and AVX-512 kernels" ON)
 option(FUSED_GRU_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSED_GRU_TESTS "Also build what only the tests run" OFF)
 

@@ -18,7 +18,7 @@ extern const InstructionSet kKernels;
 
 std::vector<const InstructionSet*> supported_instruction_sets() {
   std::vector<const InstructionSet*> sets{&cpu::baseline::kKernels};
-#if defined(__x86_64__)
+#if defined(FUSED_GRU_HAS_AVX)
   if (platform::features().avx2) sets.push_back(&cpu::avx2::kKernels);
   if (platform::features().avx512) sets.push_back(&cpu::avx512::kKernels);
 #endif

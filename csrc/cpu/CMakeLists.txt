@@ -31,7 +31,10 @@ target_link_libraries(cpu_planner PRIVATE core)
 
 add_instruction_set(baseline)
 set(objects $<TARGET_OBJECTS:cpu_baseline>)
-if(FUSED_GRU_X86_64)
+add_library(cpu_choice OBJECT ../core/instruction_sets.cpp)
+target_link_libraries(cpu_choice PRIVATE core)
+if(FUSED_GRU_X86_64 AND FUSED_GRU_AVX)
+  target_compile_definitions(cpu_choice PRIVATE FUSED_GRU_HAS_AVX)
   add_instruction_set(avx2 -mavx2 -mf16c -mfma -mprfchw)
   # The bfloat16 instructions come only from the intrinsics of gemm/bfloat16.cpp, behind a check at
   # run time.
@@ -44,8 +47,6 @@ endif()
 # The order matters. Each instruction set has copies of inline functions from outside its namespace,
 # such as std::vector's, and a linker keeps the first one that it meets. So the oldest instruction
 # set that uses such a function must come first. tests/test_build.py checks the result.
-add_library(cpu_choice OBJECT ../core/instruction_sets.cpp)
-target_link_libraries(cpu_choice PRIVATE core)
 add_library(cpu INTERFACE)
 target_link_libraries(cpu INTERFACE core $<TARGET_OBJECTS:core> $<TARGET_OBJECTS:cpu_choice>
                                     $<TARGET_OBJECTS:cpu_planner> ${objects})
