@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import sysconfig
-from importlib.util import find_spec
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +46,10 @@ def gcc_environment() -> Path:
     return prefix
 
 
+def zig_folder() -> Path:
+    return Path(str(distribution("ziglang").locate_file("ziglang")))
+
+
 class Target(NamedTuple):
     name: str
     system: str  # CMake's names for these two
@@ -65,10 +69,20 @@ class Target(NamedTuple):
             tools = gcc_environment() / "bin" / self.triple
             flags = "-static-libstdc++ -Wl,--exclude-libs,ALL -s"
             return {"CC": f"{tools}-gcc", "CXX": f"{tools}-g++", "LDFLAGS": flags}
-        zig = Path(find_spec("ziglang").origin).with_name("zig")  # type: ignore[arg-type, union-attr]
+        zig = zig_folder() / "zig"
         # zig takes minutes to build its libraries, and without -O would build a second set.
         flags = f"-target {self.triple} -g0 -O3"
         return {"CC": f"{zig} cc {flags}", "CXX": f"{zig} c++ {flags}", "LDFLAGS": "-s"}
+
+    def notices(self) -> dict[str, Path]:
+        """The licences of what its binaries contain. Those of the C++ libraries ask for none."""
+        files = distribution("pybind11").files or []
+        found = {"pybind11": Path(next(file for file in files if file.name == "LICENSE").locate())}
+        if self.system != "Linux":
+            found["zig"] = zig_folder() / "LICENSE"  # for the compiler's runtime
+        if self.system == "Windows":
+            found["mingw-w64"] = zig_folder() / "lib/libc/mingw/COPYING"
+        return found
 
     def cmake_settings(self) -> list[str]:
         return [

@@ -45,12 +45,14 @@ def compile_in(folder: Path, target: Target, version: str, *settings: str) -> No
 def build_wheel(target: Target, version: str, output: Path, *settings: str) -> Path:
     folder, tag = WORK / target.name, target.wheel_tag(version)
     compile_in(folder, target, version, *settings)
-    with tempfile.TemporaryDirectory() as name:
-        stage = Path(name)
+    with tempfile.TemporaryDirectory() as temporary:
+        stage = Path(temporary)
         run("cmake", "--install", folder, "--prefix", stage)
         for source in (*ROOT.glob("fused_gru/*.py"), ROOT / "fused_gru/py.typed"):
             shutil.copy(source, stage / "fused_gru")
         info = shutil.copytree(metadata(), stage / metadata().name)
+        for name, notice in target.notices().items():
+            shutil.copy(notice, info / "licenses" / f"LICENSE.{name}")
         (info / "WHEEL").write_text(f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n")
         output.mkdir(parents=True, exist_ok=True)
         run(sys.executable, "-m", "wheel", "pack", stage, "--dest-dir", output)
