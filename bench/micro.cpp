@@ -25,6 +25,7 @@ Matrix<float> random_matrix(int64_t rows, int64_t columns) {
 }
 
 Product<float> product;
+const Gemm<float>* gemm;
 
 }  // namespace
 
@@ -56,19 +57,21 @@ extern "C" void run_reads(int calls, int count) {
 }
 
 // Either rows times prepacked weights, or the transposed product that gives a weight's gradient.
-extern "C" void prepare_product(int rows, int k, int columns, int gradient) {
-  const int64_t vectors = vectors_for<float>(columns);
+extern "C" void prepare_product(int rows, int depth, int columns, int gradient, int int8) {
+  gemm = int8 ? &kInt8Gemms[has_int8_dot()] : &kFloat32Gemm;
+  const int64_t vectors = vectors_for<float>(columns), k = gemm->operands(depth);
+  const int64_t room = k + gemm->trailer;
   const Matrix<float> result = random_matrix(rows, columns);
   product = {rows, k, vectors, {}, {}, {}, result};
-  product.a = gradient ? transposed(random_matrix(k, rows)) : as_is(random_matrix(rows, k));
-  product.b = by_panels(random_matrix(vectors, k * kLanes<float>));
+  product.a = gradient ? transposed(random_matrix(k, rows)) : as_is(random_matrix(rows, room));
+  product.b = by_panels(random_matrix(vectors, room * kLanes<float>));
   if (gradient) product.start = result;
 }
 
 extern "C" void run_product(int calls) {
   static Hints hints;
   product.hints = &hints;
-  for (; calls > 0; --calls, hints.backwards ^= true) kFloat32Gemm.multiply(product);
+  for (; calls > 0; --calls, hints.backwards ^= true) gemm->multiply(product);
 }
 
 // Each call takes 2048 values.

@@ -14,16 +14,18 @@ from . import native
 from .runtimes import Run, repeating
 from .timing import samples
 
-# (rows, k, columns, whether it is a weight's gradient)
+# (kind, rows, k, columns). A gradient product is that of a weight.
 PRODUCTS = [
-    (48, 64, 192, False),
-    (16, 256, 768, False),
-    (1, 32, 96, False),
-    (1, 256, 384, False),
-    (64, 1024, 1536, False),
-    (256, 256, 256, True),
-    (32, 128, 32, True),
-    (512, 256, 1024, True),
+    ("", 48, 64, 192),
+    ("", 16, 256, 768),
+    ("", 1, 32, 96),
+    ("", 1, 256, 384),
+    ("", 64, 1024, 1536),
+    ("gradient ", 256, 256, 256),
+    ("gradient ", 32, 128, 32),
+    ("gradient ", 512, 256, 1024),
+    ("int8 ", 16, 512, 32),
+    ("int8 ", 1, 384, 64),
 ]
 
 
@@ -35,8 +37,10 @@ def _library() -> ctypes.CDLL:
         "AVX-512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16 -mfma",
     }
     csrc = native.HERE.parent / "csrc"
-    kernels = "gemm/native.cpp", "gemm/in_place.cpp", "gemm/bfloat16.cpp", "simd/rows.cpp"
-    sources = native.HERE / "micro.cpp", *(csrc / "cpu" / name for name in kernels)
+    sources = [native.HERE / "micro.cpp", csrc / "core/platform.cpp", csrc / "cpu/simd/rows.cpp"]
+    sources += [
+        csrc / f"cpu/gemm/{name}.cpp" for name in ("native", "in_place", "bfloat16", "int8")
+    ]
     target = flags.get(fused_gru._kernels.cpu.instruction_set, "").split()
     target += [f"-I{csrc}", "-DFUSED_GRU_ISA=micro", "-fvisibility-inlines-hidden"]
     library = native.load(*sources, *target)
@@ -71,10 +75,10 @@ def measure() -> dict[str, str]:
     for size in (384, 1536):  # KB: a core's share of the weights in `single` and in `stream-256`
         seconds = _seconds(lambda calls, size=size: library.run_reads(calls, size * 256))  # type: ignore[misc]
         found[f"reading {size} KB again and again"] = f"{size * 1024 / seconds / 1e9:.0f} GB/s"
-    for rows, k, columns, gradient in PRODUCTS:
-        library.prepare_product(rows, k, columns, gradient)
+    for kind, rows, k, columns in PRODUCTS:
+        library.prepare_product(rows, k, columns, kind == "gradient ", kind == "int8 ")
         rate = 2 * rows * k * columns / _seconds(library.run_product)
-        name = f"{'gradient ' * gradient}product, {rows} x {k} by {k} x {columns}"
+        name = f"{kind}product, {rows} x {k} by {k} x {columns}"
         found[name] = f"{rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of peak"
     for tanh, name in enumerate(("sigmoid", "tanh")):
         seconds = _seconds(lambda calls, tanh=tanh: library.run_activation(calls, tanh))  # type: ignore[misc]

@@ -40,6 +40,8 @@ FUSED_GRU_INLINE void multiply_rows(const Product<float>& product, const Panel& 
   const Place* places = panel.places;
   Integers sums[kBlocks][kRows] = {};
   unrolled<kBlocks>([&](int list) FUSED_GRU_LAMBDA {
+  // With one row, the loop's own instructions would take a sixth of the time.
+#pragma GCC unroll 2
     for (int32_t left = panel.registers[list]; left > 0; --left, b += kSize, places += kBlocks) {
       const Integers weights = Format::load(b);
       unrolled<kRows>([&](int i) FUSED_GRU_LAMBDA {
