@@ -12,6 +12,7 @@ import fused_gru
 
 # T, B, I, H and threads. In the second, copies of the weights for each thread would show.
 SHAPES = {"long": (20_000, 32, 16, 128, 2), "wide": (10, 256, 1024, 1024, 16)}
+SHAPES["states only"] = SHAPES["long"]  # as on a machine whose memory is short
 
 
 def _resident(field: str) -> int:
@@ -21,6 +22,7 @@ def _resident(field: str) -> int:
 def _floats(shape: str, fused: bool, training: bool) -> float:
     steps, batch, inputs, hidden, threads = SHAPES[shape]
     torch.set_num_threads(threads)
+    fused_gru._kernels.cpu.force_most_saved_bytes(0 if shape == "states only" else -1)
     kind = fused_gru.GRU if fused else torch.nn.GRU
 
     def run(layer: torch.nn.Module, input: torch.Tensor) -> None:
@@ -40,6 +42,8 @@ def measure() -> dict[str, str]:
     """Each in a fresh process, by its resident size."""
     found = {}
     for shape, training, fused in itertools.product(SHAPES, (True, False), (True, False)):
+        if shape == "states only" and not (training and fused):
+            continue
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             floats = pool.submit(_floats, shape, fused, training).result()
         names = shape, "fused_gru" if fused else "nn.GRU", "training" if training else "inference"

@@ -100,6 +100,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "update_scale_H": {},
     "state_scale_1": {},
     "state_scale_H": {},
+    "states_only": {},  # no option: what the planner saves where memory is short
 }
 
 
@@ -174,6 +175,7 @@ def _variants() -> list[Row]:
         for training in (True, False)
         for way in VARIANTS
         for row in (_FORECAST, _RL, _MEDIUM, *(_STREAMS if way == "coupled_gates" else ()))
+        if training or way != "states_only"
     ]
 
 

@@ -29,7 +29,9 @@ def seed():
 @pytest.fixture
 def kernels(monkeypatch):
     """The CPU backend that users get, counting its passes."""
-    return backends.install(_kernels.cpu, monkeypatch)
+    counted = backends.install(_kernels.cpu, monkeypatch)
+    yield counted
+    counted.force_most_saved_bytes(-1)
 
 
 @pytest.fixture(params=["kernels", "reference"])
@@ -49,6 +51,7 @@ def cpu_backend(request, monkeypatch):
     module = backends.cpu_module(request.param)
     yield backends.install(module, monkeypatch)
     module.release_plan()
+    module.force_most_saved_bytes(-1)
 
 
 @pytest.fixture(params=cuda_backends.NAMES)

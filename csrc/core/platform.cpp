@@ -120,6 +120,17 @@ Features ask_features() {
 
 }  // namespace
 
+int64_t memory_bytes() {
+#if defined(_WIN32)
+  MEMORYSTATUSEX status{};
+  status.dwLength = sizeof status;
+  GlobalMemoryStatusEx(&status);
+  return status.ullTotalPhys;
+#else
+  return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+#endif
+}
+
 int64_t l2_bytes() {
   static const int64_t bytes = ask_l2_bytes();
   return bytes > 0 ? bytes : 1 << 20;

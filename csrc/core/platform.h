@@ -8,6 +8,9 @@ namespace fused_gru::platform {
 // The size of one core's L2 cache, or a typical one if the system does not tell.
 int64_t l2_bytes();
 
+// The machine's physical memory.
+int64_t memory_bytes();
+
 constexpr int64_t kHugePage = 2 << 20;
 
 // First touching a large buffer costs 20 times as much as filling it, unless its pages are huge.

@@ -65,7 +65,7 @@ struct Checker {
   }
 
   Tensor saved(const Argument& given) const {
-    const Shape shape = Shape{}.with(stack.saved_layout().size());
+    const Shape shape = Shape{}.with(stack.saved_size());
     const Tensor tensor = exact(given, "saved", shape, stack.compute_dtype());
     const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
     if (tensor && !(tensor.stride[2] == 1 && aligned)) {
@@ -180,8 +180,8 @@ void read_widths(const Call& call, Stack& stack) {
   stack.hidden = weight_hh.rank == 2 ? weight_hh.shape[1] : 0;
   if (stack.inputs == 0 || stack.hidden == 0) throw Refusal("there are no inputs or no units");
   const int64_t widest = std::max(stack.inputs, stack.hidden);
-  if (widest > kMaxWidth ||
-      std::max(stack.rows, stack.saved_steps) > kMaxValues / widest / stack.layers) {
+  if (widest > kMaxWidth || std::max({stack.rows, stack.saved_steps, stack.hidden}) >
+                                kMaxValues / widest / stack.layers) {
     throw Refusal("the problem is too large");
   }
 }
@@ -265,8 +265,7 @@ Results dense_results(const Forward& pass, const Dimensions& dimensions, bool sa
     results.statistics = dense(statistics_shape(pass), pass.compute_dtype(), pass.device);
   }
   if (save) {
-    results.saved =
-        dense(Shape{}.with(pass.saved_layout().size()), pass.compute_dtype(), pass.device);
+    results.saved = dense(Shape{}.with(pass.saved_size()), pass.compute_dtype(), pass.device);
   }
   return results;
 }

@@ -3,6 +3,7 @@
 #include "cpu/backward_unit.h"
 #include "cpu/batch_norm.h"
 #include "cpu/block_products.h"
+#include "cpu/recomputation.h"
 #include "cpu/scales.h"
 #include "cpu/workers.h"
 
@@ -57,6 +58,7 @@ class BackwardSlice {
         scales_(scratch, pass_, plan.sequences, units_),
         products_(scratch, plan, layer_, index, units_, work.wants_input, shared.of_input) {
     const int64_t gates = gates_ * units_.padded();
+    if (layer_.replay) recomputation_.emplace(scratch, plan, layer_, units_);
     gain_ = scratch.take<T>(gates);
     grads_.of_inputs = scratch.matrix<T>(plan.buffer_rows(), gates);
     grads_.of_recurrents = scratch.matrix<T>(plan.buffer_rows(), gates);
@@ -74,6 +76,7 @@ class BackwardSlice {
     products_.start(direction, totals, grad_input);
     const Weights& weights = pass_.weights[layer_.cell(direction)];
     weight_hh_.load(weights.weight_hh);
+    if (recomputation_) recomputation_->load_weights(direction);
     if (weights.gain_hh) read_gates(pass_, weights.gain_hh, units_, gain_);
     clear_rows(sums_, kSumRows, units_.count);
   }
@@ -84,9 +87,14 @@ class BackwardSlice {
     if (mask_) read_rows(sweep.state_rows(pass_.masks, cell, 0), pass_.hidden, mask_);
   }
 
+  void begin_block(const Sweep& sweep, const Block& block) const {
+    if (recomputation_) recomputation_->multiply(sweep, block, mask_, grads_);
+  }
+
   // The gradients of a step's gates: all but r's, if the reset comes before the product. `row` is
   // the step's first row in the block's gradients.
   void gates(const Sweep& sweep, int64_t position, int64_t row) {
+    if (recomputation_) recomputation_->form_gates(sweep, position, row, grads_);
     const BackwardRows<T> rows = rows_at(sweep, position, row);
     const int64_t cell = layer_.cell(direction_);
     read_rows(incoming_rows(sweep, position), units_.count, incoming_);
@@ -165,7 +173,8 @@ class BackwardSlice {
             .update_scale = scales_.update,
             .state_scale = scales_.state,
             .scale_grads = scale_grads_,
-            .saved = layer_.saved_at(direction_, sweep, position, units_.first)};
+            .saved = recomputation_ ? recomputation_->saved()
+                                    : layer_.saved_at(direction_, sweep, position, units_.first)};
   }
 
   // Whether anything needs the gradient of the state that a step started from.
@@ -230,6 +239,7 @@ class BackwardSlice {
   BackwardWeights<T> weight_hh_;
   StepScales<T> scales_;
   BlockProducts<T> products_;
+  std::optional<Recomputation<T>> recomputation_;
   int direction_ = 0;
   T* gain_;  // [r | z | n] of these units
   GateGradients<T> grads_;
@@ -253,6 +263,7 @@ void run_sweep(Team& team, BackwardSlice<T>* slices, const Sweep& sweep, const P
       const int64_t row = block.first_row + offset;
       crew.phase([&](int i) {
         arrive_at(position, slices[i]);
+        if (position == block.begin) slices[i].begin_block(sweep, block);
         slices[i].gates(sweep, position, row);
       });
       if (!reset_after) crew.phase([&](int i) { slices[i].reset_gate(sweep, position, row); });

@@ -99,8 +99,12 @@ class BlockProducts {
   void gather(const Sweep& sweep, const Block& block, Slot slot, Matrix<T> mask) const {
     sweep.for_each_step(block, [&](int64_t position, int64_t row) {
       const bool scaled = scales_ && slot == kSavedPrevious;
-      copy_to_panels(layer_.saved_at(direction_, sweep, position, 0)[slot], sweep.alive(position),
-                     stack_.hidden, scaled ? scales_times(mask, sweep, position) : mask,
+      const Striped<T> values =
+          layer_.replay
+              ? Striped<T>::of(in_place<T>(layer_.states_at(direction_, sweep, position, 0).tensor))
+              : layer_.saved_at(direction_, sweep, position, 0)[slot];
+      copy_to_panels(values, sweep.alive(position), stack_.hidden,
+                     scaled ? scales_times(mask, sweep, position) : mask,
                      operands_.from(0, row * kLanes<T>));
     });
   }

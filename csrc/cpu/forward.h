@@ -222,6 +222,7 @@ class ForwardSlice {
   template <class NextState>
   FUSED_GRU_INLINE void advance(const Sweep& sweep, int64_t position, int64_t row,
                                 const NextState& next_state) {
+    save_states(sweep, position);
     scales_.read_update(sweep, position, layer_.cell(direction_));
     const Matrix<T> state = state_, operand = own(shared_.masked[~position & 1]);
     for_each_unit<ForwardUnit, T>(rows_at(sweep, position, row), [=](auto& unit) FUSED_GRU_LAMBDA {
@@ -235,6 +236,7 @@ class ForwardSlice {
 
   // Inlined into `step`, this makes the compiler spill registers in the loop over many sequences.
   __attribute__((noinline)) void step_alone(const Sweep& sweep, int64_t position, int64_t row) {
+    save_states(sweep, position);
     take_lone_steps(sweep, position, row, 1, own(shared_.masked[~position & 1]));
     write_output(sweep, position);
   }
@@ -252,6 +254,11 @@ class ForwardSlice {
                  .states = states,
                  .backwards = position % 2 == 1});
     copy_rows(states.from(count - 1, 0), state_, 1, units_.count);
+  }
+
+  FUSED_GRU_INLINE void save_states(const Sweep& sweep, int64_t position) const {
+    if (!layer_.replay) return;
+    write_rows(state_, units_.count, layer_.states_at(direction_, sweep, position, units_.first));
   }
 
   FUSED_GRU_INLINE void write_output(const Sweep& sweep, int64_t position) const {

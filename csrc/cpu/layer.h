@@ -89,13 +89,15 @@ struct Layer {
   // This layer's rows of core/saved.h; absent in inference.
   Matrix<T> saved = {}, saved_steps = {};
   bool striped = false;
+  // If those rows hold only the states: the forward pass, with the saved copy of its weights.
+  const Forward* replay = nullptr;
 
   int64_t inputs() const { return stack.inputs_of(index); }
   int64_t cell(int direction) const { return index * stack.directions + direction; }
   // From some unit on.
   FUSED_GRU_INLINE Saved<T> saved_at(int direction, const Sweep& sweep, int64_t position,
                                      int64_t unit) const {
-    if (!saved) return {};
+    if (!saved || replay) return {};
     T* const own = saved[direction * stack.rows];
     const int64_t slot_pitch = striped ? kStripeWidth : stack.hidden;
     const int64_t pitch = striped ? kSavedScales * kStripeWidth : saved.pitch;
@@ -104,6 +106,12 @@ struct Layer {
                      striped ? stack.rows * pitch : kStripeWidth, unit},
             .slot_pitch = slot_pitch,
             .variances = {saved_steps.from(step, unit).data, stack.hidden}};
+  }
+
+  // The previous states of a step from some unit on, if they are all that is saved.
+  Rows states_at(int direction, const Sweep& sweep, int64_t position, int64_t unit) const {
+    T* const first = saved.at(direction * stack.rows + sweep.first_row(position), unit);
+    return {{first, kDtype<T>, {0, saved.pitch, 1}}, sweep.alive(position)};
   }
 
   // Whether backward copies a matrix into panels.

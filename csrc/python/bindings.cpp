@@ -158,6 +158,15 @@ int64_t saved_size(int32_t hidden, int16_t layers, bool bidirectional, py::handl
   return layout.size();
 }
 
+// If only the states are saved: the size for each row, and that of the copy of the weights.
+py::tuple saved_states_size(int32_t inputs, int32_t hidden, int16_t layers, bool bidirectional) {
+  const auto size = [&](int rows) {
+    return SavedLayout{rows, 0, hidden, layers, bidirectional ? 2 : 1, Norm::none, true, inputs}
+        .size();
+  };
+  return py::make_tuple(size(1) - size(0), size(0));
+}
+
 }  // namespace
 
 const Forward& pass_in(py::handle descriptor, const Backend& backend) {
@@ -207,6 +216,9 @@ void bind_backend(py::module_& module, const Backend& backend) {
   module.def("aliases_of", aliases_of);
   module.def("saved_per_row", saved_size<1, 0>);
   module.def("saved_per_step", saved_size<0, 1>);
+  module.def("saved_states_size", saved_states_size);
+  module.def("most_saved_bytes", most_saved_bytes);
+  module.def("force_most_saved_bytes", force_most_saved_bytes);
 }
 
 }  // namespace fused_gru::python
