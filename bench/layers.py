@@ -167,7 +167,7 @@ def prepare(row: Row, contender: str, threads: int) -> Run:
     torch.set_grad_enabled(row.training)
     if contender == "fused-plain":
         row = replace(row, way="plain")
-    fused_gru._kernels.cpu.force_most_saved_bytes(0 if row.way == "states_only" else -1)
+    fused_gru._kernels.cpu.limit_saved_bytes(0 if row.way == "states_only" else -1)
     # For the whole process, as around a whole model: torch then casts nn.GRU's weights only once.
     torch.set_autocast_enabled("cpu", row.way == "autocast")
     torch.clear_autocast_cache()

@@ -22,7 +22,7 @@ def _resident(field: str) -> int:
 def _floats(shape: str, fused: bool, training: bool) -> float:
     steps, batch, inputs, hidden, threads = SHAPES[shape]
     torch.set_num_threads(threads)
-    fused_gru._kernels.cpu.force_most_saved_bytes(0 if shape == "states only" else -1)
+    fused_gru._kernels.cpu.limit_saved_bytes(0 if shape == "states only" else -1)
     kind = fused_gru.GRU if fused else torch.nn.GRU
 
     def run(layer: torch.nn.Module, input: torch.Tensor) -> None:

@@ -23,11 +23,14 @@ def is_needed(call: Call) -> bool:
     return any(tensor is not None and tensor.requires_grad for tensor in differentiable(call))
 
 
-def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tensor, Any, Any]:
+def record(
+    call: Call, forward: Callable[..., Any], argument: Any, reads_all: bool = False
+) -> tuple[Tensor, Any, Any]:
     """Runs forward(argument, True, None), and returns the output, h_n and statistics.
 
     Backward must see the values that forward saw, even after `tensor.data = ...`. So it is given
-    aliases of the tensors, which keep their memory and still notice edits in place.
+    aliases of the tensors, which keep their memory and still notice edits in place. With
+    `reads_all`, it reads even the weights that no gradient passes through.
     """
     sources = (*differentiable(call), *call.weights)
     # The alias of a leaf has no history, which is quicker to make. Second derivatives need one, and
@@ -43,7 +46,7 @@ def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tens
             aliases[0] = aliases[0].clone()
         if hx is not None and (cast or not call.weights[1].requires_grad):
             aliases[1] = aliases[1].clone()
-    job = [call, forward, argument, aliases]
+    job = [call, forward, argument, aliases, reads_all]
     output, h_n = _apply(job, *sources)
     return output, h_n, job[-1]
 
@@ -51,10 +54,10 @@ def record(call: Call, forward: Callable[..., Any], argument: Any) -> tuple[Tens
 class FusedStack(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, job: list[Any], *sources: Tensor | None) -> tuple[Any, ...]:
-        call, forward, argument, aliases = job
+        call, forward, argument, aliases, reads_all = job
         output, h_n, statistics, saved = forward(argument, True, None)
         options, needs = _saving.options_of(call), context.needs_input_grad[1:]
-        split = _saving.split(needs, options, is_one_step(call))
+        split = _saving.split(needs, options, is_one_step(call), reads_all)
         # Lengths and the like are small, and programs refill them for the next batch.
         constants = [t if t is None else t.clone() for t in _saving.constants_of(call)]
         graph = saved if type(saved) is _cudnn.Graph else None

@@ -30,6 +30,14 @@ _numbers: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 _unused_numbers = itertools.count(step=1 << 40)  # with room for an offset in the storage
 
 
+def _stacked(statistics: list[Tensor]) -> Tensor:
+    """Under autocast on the CPU, torch.stack refuses the other 16-bit dtype."""
+    if not torch.is_autocast_enabled("cpu"):
+        return torch.stack(statistics)
+    with torch.autocast("cpu", enabled=False):
+        return torch.stack(statistics)
+
+
 def _cost(statistics: Tensor) -> int:
     return statistics.nbytes + 1024  # with the tensor's own bookkeeping
 
@@ -65,7 +73,7 @@ def _as_first_seen(statistics: list[Tensor], _: Tensor) -> Tensor:
     first = statistics[0]
     layer = _numbers.setdefault(first.untyped_storage(), next(_unused_numbers))
     key = layer + int(first.storage_offset()), int(torch.randint(2**62, (), device="cpu"))
-    current, backward = torch.stack(statistics), backward_pass()
+    current, backward = _stacked(statistics), backward_pass()
     with _lock:
         if backward is None:
             _remember(key, current.clone())
@@ -78,7 +86,7 @@ def _as_first_seen(statistics: list[Tensor], _: Tensor) -> Tensor:
 def _unless_repeated(following: Tensor, statistics: list[Tensor]) -> Tensor:
     if backward_pass() is None:
         return following.clone()
-    return torch.stack(statistics).to(following.dtype).view(following.shape)
+    return _stacked(statistics).to(following.dtype).view(following.shape)
 
 
 # Operators, so that a compiled graph makes these choices each time that it runs. The first takes a
@@ -93,7 +101,7 @@ _library.define(
     tags=torch.Tag.pt2_compliant_tag,
 )
 for _name, _kernel, _shape in (
-    ("statistics_as_first_seen", _as_first_seen, lambda statistics, _: torch.stack(statistics)),
+    ("statistics_as_first_seen", _as_first_seen, lambda statistics, _: _stacked(statistics)),
     ("statistics_unless_repeated", _unless_repeated, lambda following, _: following.clone()),
 ):
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
@@ -116,7 +124,7 @@ def with_own_statistics(call: Call) -> Call:
     if not (is_tracing() or are_transforms_active()) and (ragged or _layouts.batch_size(call) == 1):
         copies = torch.ops.fused_gru.statistics_as_first_seen(running, torch.empty(0, device="cpu"))
     else:
-        copies = torch.stack(running)
+        copies = _stacked(running)
     for i, copy in zip(places, copies.unbind(), strict=True):
         weights[i] = copy
     return call._replace(weights=weights)

@@ -47,6 +47,7 @@ class Route(NamedTuple):
 
 NATIVE = Route("native", "no gradient is needed")  # the kernels
 AUTOGRAD = Route("autograd", "a gradient is needed")  # the same inside an autograd Function
+STATES_ONLY = Route("autograd", "memory is short, so backward forms the gates again")
 OPERATOR = "operator"  # the same as a registered operator
 TRANSFORMS = "transforms"  # the same under torch.func: _transforms.py
 CUDNN = "cudnn"  # _cudnn.py
@@ -108,6 +109,8 @@ def _run_kernels(route: Route, call: Call, descriptor: Any) -> tuple[Tensor, Any
     kernels = _kernels.cpu if call.input.is_cpu else _gpu.kernels
     if route is NATIVE:
         return kernels.forward(descriptor, False, None)[:3]
+    if route is STATES_ONLY:
+        return _autograd.record(call, lambda *own: kernels.forward(*own, True), descriptor, True)
     return _autograd.record(call, kernels.forward, descriptor)
 
 
@@ -139,8 +142,11 @@ def _direct_route(call: Call) -> tuple[Route, Call, Any]:
         return Route(INDIRECT, found or ""), cast, None
     route = AUTOGRAD if _autograd.is_needed(cast) else NATIVE
     # Only a GPU's descriptors are tuples, and only there can torch's own GRU be faster.
-    if type(found) is tuple and (reason := kernels.why_not(found, route is AUTOGRAD)):
-        return Route(TORCH if call.cell else CUDNN, reason), cast, None
+    if type(found) is tuple:
+        if reason := kernels.why_not(found, route is AUTOGRAD):
+            return Route(TORCH if call.cell else CUDNN, reason), cast, None
+    elif route is AUTOGRAD and kernels.lacks_memory(found):
+        route = STATES_ONLY
     return route, cast, found
 
 

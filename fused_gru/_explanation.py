@@ -47,4 +47,4 @@ def explain(module: nn.Module, input: Tensor | PackedSequence, *args: Any, **kwa
     kernels = _kernels.backend(call.input)
     with torch.no_grad():
         descriptor = _kernels.accepted(kernels.read(_lowering.with_kernel_weights(call)))
-    return f"{line}: {kernels.explain(descriptor, route is _dispatch.AUTOGRAD)}"
+    return f"{line}: {kernels.explain(descriptor, route is not _dispatch.NATIVE)}"

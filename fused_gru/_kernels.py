@@ -10,8 +10,9 @@ A backend has these functions:
     empty_like_each(tensors, needs)         room for gradients, faster than torch.empty_like
     empty_cache()                           frees the buffers that it keeps; returns their bytes
 
-One for the CPU also has these, from csrc/python/frozen_bindings.cpp:
+One for the CPU also has these, from cpu_bindings.cpp and frozen_bindings.cpp:
 
+    lacks_memory(descriptor)                whether `forward` should be given `states_only`
     quantized(matrix, takes_features)       the name of a dtype; for int8, also values and scales
     prepack(call, scales)                   the call's matrices, packed
     read_frozen(call, packed)               as `read`

@@ -110,21 +110,10 @@ def new_results(call: Call, save: bool) -> Results:
         statistics = like.new_empty(cell_count(call), 2, call.weights[1].shape[0], dtype=dtype)
     if not save:
         return Results(output, h_n, statistics)
-    return Results(output, h_n, statistics, like.new_empty(_saved_size(call, dtype), dtype=dtype))
-
-
-def _saved_size(call: Call, dtype: torch.dtype) -> Any:
-    """Stack::saved_size of csrc/core/stack.h, for steps and a batch that may be symbolic."""
-    kernels, rows = _kernels.cpu, math.prod(call.input.shape[:-1])
-    inputs, hidden = (int(weight.shape[1]) for weight in call.weights[:2])
-    sizes = hidden, cell_count(call) // directions(call), call.bidirectional
-    size = rows * kernels.saved_per_row(*sizes, call.norm)
-    size += _layouts.step_count(call) * kernels.saved_per_step(*sizes, call.norm)
-    if not (call.input.is_cpu and call.reset_after) or call.norm or call.state_scale is not None:
-        return size
-    per_row, of_weights = kernels.saved_states_size(inputs, *sizes)
-    most = kernels.most_saved_bytes() // dtype.itemsize
-    return torch.sym_min(size, torch.sym_max(rows * per_row + of_weights, most))
+    sizes = int(hidden), cell_count(call) // directions(call), call.bidirectional, call.norm
+    size = math.prod(shape[:-1]) * _kernels.cpu.saved_per_row(*sizes)
+    size += _layouts.step_count(call) * _kernels.cpu.saved_per_step(*sizes)
+    return Results(output, h_n, statistics, like.new_empty(size, dtype=dtype))
 
 
 @never_a_graph

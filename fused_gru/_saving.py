@@ -1,6 +1,6 @@
 """Which of a call's tensors autograd saves, and how the call is put together again in backward.
 
-A training step of a small layer takes 40 microseconds, so the choice is made once for each kind of
+A small layer's training step would feel this work, so the choice is made once for each kind of
 call, as lists of positions.
 """
 
@@ -47,7 +47,9 @@ class Split(NamedTuple):
 
 
 @lru_cache(256)
-def split(needs: tuple[bool, ...], options: tuple[Any, ...], one_step: bool) -> Split:
+def split(
+    needs: tuple[bool, ...], options: tuple[Any, ...], one_step: bool, reads_all: bool
+) -> Split:
     """`needs` says which of the sources want a gradient."""
     given = dict(zip(_OPTIONS, options, strict=True))
     names, first = weight_names(given["bias"], given["norm"]), len(DIFFERENTIABLE)
@@ -63,7 +65,7 @@ def split(needs: tuple[bool, ...], options: tuple[Any, ...], one_step: bool) -> 
             "weight_hh": owed_here and recurs,
             "gain_hh": owed_here,
         }
-        if not reads.get(names[i - cell], False):
+        if not (reads_all or reads.get(names[i - cell], False)):
             unread.append(i)
     read = [i for i in range(len(needs)) if i not in unread]
     joined = [*map((unread + read).index, range(len(needs)))]

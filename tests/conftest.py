@@ -31,7 +31,7 @@ def kernels(monkeypatch):
     """The CPU backend that users get, counting its passes."""
     counted = backends.install(_kernels.cpu, monkeypatch)
     yield counted
-    counted.force_most_saved_bytes(-1)
+    counted.limit_saved_bytes(-1)
 
 
 @pytest.fixture(params=["kernels", "reference"])
@@ -51,7 +51,7 @@ def cpu_backend(request, monkeypatch):
     module = backends.cpu_module(request.param)
     yield backends.install(module, monkeypatch)
     module.release_plan()
-    module.force_most_saved_bytes(-1)
+    module.limit_saved_bytes(-1)
 
 
 @pytest.fixture(params=cuda_backends.NAMES)

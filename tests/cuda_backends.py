@@ -49,8 +49,8 @@ class Backend(backends.Counted):
     def __init__(self, kernels, device):
         super().__init__(kernels, device)
         self.kernels = kernels
-        for name in "saved_per_row", "saved_per_step", "saved_states_size", "most_saved_bytes":
-            setattr(self, name, getattr(kernels.module, name))
+        self.saved_per_row = kernels.module.saved_per_row
+        self.saved_per_step = kernels.module.saved_per_step
 
     @contextlib.contextmanager
     def only(self, family):

@@ -184,3 +184,15 @@ def test_a_checkpoint_never_takes_the_statistics_of_a_layer_that_is_gone():
     output = checkpoint(layer, input, use_reentrant=False, preserve_rng_state=False)[0]
     found = torch.autograd.grad(output.sum(), input)
     torch.testing.assert_close(found, torch.autograd.grad(layer(input)[0].sum(), input))
+
+
+@pytest.mark.parametrize("lengths", [None, [5, 2, 4]])
+@pytest.mark.parametrize("order", [1, -1])
+def test_16_bit_statistics_under_autocast_to_the_other_dtype(route, order, lengths):
+    stored, cast = [torch.float16, torch.bfloat16][::order]
+    layer = fused_gru.GRU(4, 8, 2, norm="batch").to(stored)
+    wide, input = copy.deepcopy(layer).float(), torch.randn(5, 3, 4).to(stored)
+    with torch.autocast("cpu", cast):
+        found, expected = layer(input, lengths=lengths), wide(input.float(), lengths=lengths)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(layer.running_var_hh_l1, wide.running_var_hh_l1.to(stored))

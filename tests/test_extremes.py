@@ -138,7 +138,7 @@ def test_saved_activations_past_2_to_the_31_elements(kernels):
     (ours, theirs), copies = twins(inputs=1, hidden=16, dtype=torch.float32), 2**13
     few = torch.randn(420, 8, 1, requires_grad=True)
     many = few.detach().repeat(1, copies, 1).requires_grad_()
-    kernels.force_most_saved_bytes(2**62)
+    kernels.limit_saved_bytes(2**62)
     output, _ = ours(many)
     assert output.grad_fn.saved_tensors[-1].numel() > 2**31
     output.sum().backward()

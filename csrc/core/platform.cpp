@@ -44,6 +44,16 @@ uint64_t float_mode() { return 0; }
 void set_float_mode(uint64_t) {}
 #endif
 
+// The number that a file starts with, or zero.
+[[maybe_unused]] int64_t number_in(const char* path) {
+  long long number = 0;
+  if (std::FILE* file = std::fopen(path, "r")) {
+    if (std::fscanf(file, "%lld", &number) != 1) number = 0;
+    std::fclose(file);
+  }
+  return number;
+}
+
 // The size of the L2 cache, divided among the cores that share it. Zero if the system does not
 // tell.
 #if defined(_WIN32)
@@ -80,12 +90,7 @@ int64_t ask_l2_bytes() {
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
 #endif
   // glibc knows it only on x86. Linux lists the two L1 caches first.
-  int kilobytes = 0;
-  if (std::FILE* file = std::fopen("/sys/devices/system/cpu/cpu0/cache/index2/size", "r")) {
-    if (std::fscanf(file, "%d", &kilobytes) != 1) kilobytes = 0;
-    std::fclose(file);
-  }
-  return int64_t{kilobytes} << 10;
+  return number_in("/sys/devices/system/cpu/cpu0/cache/index2/size") << 10;
 }
 #endif
 
@@ -127,7 +132,9 @@ int64_t memory_bytes() {
   GlobalMemoryStatusEx(&status);
   return status.ullTotalPhys;
 #else
-  return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  const int64_t physical = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  const int64_t limit = number_in("/sys/fs/cgroup/memory.max");
+  return limit > 0 ? std::min(limit, physical) : physical;
 #endif
 }
 

@@ -8,7 +8,7 @@ namespace fused_gru::platform {
 // The size of one core's L2 cache, or a typical one if the system does not tell.
 int64_t l2_bytes();
 
-// The machine's physical memory.
+// The machine's physical memory, or the limit of a container if that is less.
 int64_t memory_bytes();
 
 constexpr int64_t kHugePage = 2 << 20;

@@ -5,12 +5,9 @@
 // order, and the layer's output, which is the next one's input. The last layer's output is not
 // saved, so the caller may change it in place.
 //
-// Where that would exceed most_saved_bytes(), a row on the CPU holds only the previous state, and
-// backward forms the gates again. A copy of the weights then follows the last layer, because a
-// program may edit those in place that backward does not otherwise read.
+// Where memory is short, a row on the CPU may hold only the previous state. Backward then forms the
+// gates again, and so reads every weight and bias.
 #pragma once
-
-#include <algorithm>
 
 #include "core/tensor.h"
 
@@ -38,17 +35,11 @@ constexpr int kSavedScales = kSavedNormalised + 3, kScalesWidth = 16;
 // many units, and each stripe has all its rows together.
 constexpr int kStripeWidth = 16;
 
-// Half of the machine's memory. nn.GRU would need more than all of it for such a pass.
-int64_t most_saved_bytes();
-// For tests and tuning. A negative count restores the default.
-void force_most_saved_bytes(int64_t bytes);
-
 // Sizes and offsets count values.
 struct SavedLayout {
   int64_t rows, steps, hidden, layers, directions;
   Norm norm;
   bool states_only = false;
-  int64_t inputs = 0;  // of the first layer
 
   bool has_stripes() const { return norm == Norm::batch && hidden > kStripeWidth; }
   int64_t row_width() const {
@@ -66,22 +57,9 @@ struct SavedLayout {
   int64_t output_offset(int64_t layer) const {
     return steps_offset(layer) + directions * steps * step_width();
   }
-
-  // The copy of a cell has weight_ih, weight_hh and the two biases, in rows that are padded to
-  // whole vectors.
-  static int64_t padded(int64_t columns) { return ceil_div(columns, kStripeWidth) * kStripeWidth; }
-  int64_t weights_offset(int64_t cell) const {
-    const int64_t first = std::min(cell, directions);
-    return output_offset(layers - 1) + first * cell_size(inputs) +
-           (cell - first) * cell_size(directions * hidden);
-  }
-
-  int64_t size() const { return weights_offset(states_only ? layers * directions : 0); }
+  int64_t size() const { return output_offset(layers - 1); }
 
  private:
-  int64_t cell_size(int64_t columns) const {
-    return 3 * hidden * (padded(columns) + padded(hidden)) + 2 * padded(3 * hidden);
-  }
   int64_t layer_size() const {
     return directions * (rows * (row_width() + hidden) + steps * step_width());
   }

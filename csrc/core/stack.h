@@ -50,6 +50,7 @@ struct Stack : Options {
   int64_t rows;         // T*B, or the sum of batch_sizes
   int64_t saved_steps;  // T, and any zeros that ended batch_sizes
   Device device;
+  bool states_only = false;  // see saved.h; validation tells from the size of what is saved
 
   Tensor input;                  // sequence tensor of width I
   std::vector<Weights> weights;  // L*D
@@ -66,14 +67,11 @@ struct Stack : Options {
 
   bool packed() const { return !batch_sizes.empty(); }
   int64_t inputs_of(int64_t layer) const { return layer == 0 ? inputs : directions * hidden; }
-  SavedLayout saved_layout() const { return layout(saved_size() < layout(false).size()); }
-  // Past the limit it stays at the limit until the states outgrow that, and the rest is never
-  // touched. So a compiler can follow it without a branch: see new_results in _operators.py.
-  int64_t saved_size() const {
-    const int64_t all = layout(false).size(), most = most_saved_bytes() / size_of(compute_dtype());
-    const bool recomputable =
-        device.type == DeviceType::cpu && reset_after && norm == Norm::none && !state_scale;
-    return all > most && recomputable ? std::min(all, std::max(layout(true).size(), most)) : all;
+  SavedLayout saved_layout() const {
+    return {rows, saved_steps, hidden, layers, directions, norm, states_only};
+  }
+  bool can_save_states_only() const {
+    return device.type == DeviceType::cpu && reset_after && norm == Norm::none && !state_scale;
   }
   int gates() const { return coupled_gates ? 2 : 3; }
   Variant variant() const {
@@ -87,11 +85,6 @@ struct Stack : Options {
   }
   Dtype compute_dtype() const {
     return input.dtype == Dtype::float64 ? Dtype::float64 : Dtype::float32;
-  }
-
- private:
-  SavedLayout layout(bool states_only) const {
-    return {rows, saved_steps, hidden, layers, directions, norm, states_only, inputs};
   }
 };
 

@@ -65,7 +65,7 @@ struct Checker {
   }
 
   Tensor saved(const Argument& given) const {
-    const Shape shape = Shape{}.with(stack.saved_size());
+    const Shape shape = Shape{}.with(stack.saved_layout().size());
     const Tensor tensor = exact(given, "saved", shape, stack.compute_dtype());
     const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
     if (tensor && !(tensor.stride[2] == 1 && aligned)) {
@@ -167,6 +167,12 @@ Dimensions read_leading(const Call& call, Stack& stack) {
   return found;
 }
 
+bool has_states_only(const Stack& stack, const Argument& saved) {
+  SavedLayout layout = stack.saved_layout();
+  layout.states_only = true;
+  return stack.can_save_states_only() && saved.rank == 1 && saved.shape[0] == layout.size();
+}
+
 // Sets the inputs, hidden units, layers and directions.
 void read_widths(const Call& call, Stack& stack) {
   stack.directions = call.bidirectional ? 2 : 1;
@@ -180,8 +186,8 @@ void read_widths(const Call& call, Stack& stack) {
   stack.hidden = weight_hh.rank == 2 ? weight_hh.shape[1] : 0;
   if (stack.inputs == 0 || stack.hidden == 0) throw Refusal("there are no inputs or no units");
   const int64_t widest = std::max(stack.inputs, stack.hidden);
-  if (widest > kMaxWidth || std::max({stack.rows, stack.saved_steps, stack.hidden}) >
-                                kMaxValues / widest / stack.layers) {
+  if (widest > kMaxWidth ||
+      std::max(stack.rows, stack.saved_steps) > kMaxValues / widest / stack.layers) {
     throw Refusal("the problem is too large");
   }
 }
@@ -265,7 +271,8 @@ Results dense_results(const Forward& pass, const Dimensions& dimensions, bool sa
     results.statistics = dense(statistics_shape(pass), pass.compute_dtype(), pass.device);
   }
   if (save) {
-    results.saved = dense(Shape{}.with(pass.saved_size()), pass.compute_dtype(), pass.device);
+    results.saved =
+        dense(Shape{}.with(pass.saved_layout().size()), pass.compute_dtype(), pass.device);
   }
   return results;
 }
@@ -276,6 +283,7 @@ void attach(const Results& results, const Dimensions& dimensions, Forward& pass)
   pass.output = check.sequence(results.output, "output", pass.directions * pass.hidden);
   pass.h_n = check.state(results.h_n, "h_n");
   pass.statistics = check.floating(results.statistics, "statistics", statistics_shape(pass));
+  pass.states_only = has_states_only(pass, results.saved);
   pass.saved = check.saved(results.saved);
 }
 
@@ -284,6 +292,7 @@ void validate(const Call& call, const Argument& saved, const Gradients& gradient
   const Dimensions dimensions = validate_stack(call, device_type, pass);
   const Checker check{pass, dimensions, true};
   if (!saved) throw Refusal("saved is absent");
+  pass.states_only = has_states_only(pass, saved);
   pass.saved = check.saved(saved);
   pass.grad_output = check.sequence(gradients.output, "grad_output", pass.directions * pass.hidden);
   pass.grad_h_n = check.state(gradients.h_n, "grad_h_n");

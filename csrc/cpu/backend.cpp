@@ -16,28 +16,7 @@ class Layers {
       : stack_(stack),
         sequences_(stack),
         layout_(stack.saved_layout()),
-        saved_(static_cast<T*>(saved.data)) {
-    if (!saved_ || !layout_.states_only) return;
-    static_cast<Stack&>(replay_.emplace()) = stack;
-    for (size_t cell = 0; cell < stack.weights.size(); ++cell) {
-      T* next = saved_ + layout_.weights_offset(cell);
-      for_each_weight(cell, [&](Tensor Weights::* field, int64_t rows, int64_t columns) {
-        const int64_t pitch = SavedLayout::padded(columns);
-        replay_->weights[cell].*
-            field = {std::exchange(next, next + rows * pitch), kDtype<T>, {0, pitch, 1}};
-      });
-    }
-  }
-
-  // Makes the copy that goes with saving only the states.
-  void save_weights() const {
-    for (size_t cell = 0; replay_ && cell < stack_.weights.size(); ++cell) {
-      for_each_weight(cell, [&](Tensor Weights::* field, int64_t rows, int64_t columns) {
-        read_rows({stack_.weights[cell].*field, rows}, columns,
-                  in_place<T>(replay_->weights[cell].*field));
-      });
-    }
-  }
+        saved_(static_cast<T*>(saved.data)) {}
 
   Layer<T> at(int64_t index, const Tensor& input) const {
     Layer<T> layer{stack_, sequences_, index, input};
@@ -46,7 +25,6 @@ class Layers {
       layer.saved_steps = {saved_ + layout_.steps_offset(index), layout_.step_width()};
     }
     layer.striped = layout_.has_stripes();
-    if (replay_) layer.replay = &*replay_;
     return layer;
   }
 
@@ -74,21 +52,10 @@ class Layers {
  private:
   int64_t width() const { return stack_.directions * stack_.hidden; }
 
-  // Calls body(field, rows, columns).
-  template <class Body>
-  void for_each_weight(int64_t cell, const Body& body) const {
-    const int64_t gates = stack_.gates() * stack_.hidden;
-    body(&Weights::weight_ih, gates, stack_.inputs_of(cell / stack_.directions));
-    body(&Weights::weight_hh, gates, stack_.hidden);
-    body(&Weights::bias_ih, 1, gates);
-    body(&Weights::bias_hh, 1, gates);
-  }
-
   const Stack& stack_;
   const Sequences sequences_;
   const SavedLayout layout_;
   T* saved_;
-  std::optional<Forward> replay_;
 };
 
 template <class T>
@@ -98,7 +65,6 @@ void forward_as(const Forward& pass) {
   }
   const Layers<T> layers(pass, pass.saved);
   prefer_huge_pages(pass.saved, pass.saved_layout().size());
-  layers.save_weights();
   prefer_huge_pages(pass.output, layers.output_values());
   Scratch scratch;
   // The output serves as one of the two, unless it has a narrower dtype than the computation.
@@ -148,7 +114,6 @@ std::string explain_as(const Forward& stack, bool training) {
   text += single ? "a single step, " + single->describe()
                  : first.plan(false, stack.prepacked).describe();
   if (training) text += "; backward: " + first.plan(true).describe();
-  if (training && stack.saved_layout().states_only) text += ", forming the gates again";
   return text;
 }
 

@@ -58,7 +58,7 @@ class BackwardSlice {
         scales_(scratch, pass_, plan.sequences, units_),
         products_(scratch, plan, layer_, index, units_, work.wants_input, shared.of_input) {
     const int64_t gates = gates_ * units_.padded();
-    if (layer_.replay) recomputation_.emplace(scratch, plan, layer_, units_);
+    if (pass_.states_only) recomputation_.emplace(scratch, plan, layer_, units_);
     gain_ = scratch.take<T>(gates);
     grads_.of_inputs = scratch.matrix<T>(plan.buffer_rows(), gates);
     grads_.of_recurrents = scratch.matrix<T>(plan.buffer_rows(), gates);

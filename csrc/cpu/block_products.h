@@ -100,7 +100,7 @@ class BlockProducts {
     sweep.for_each_step(block, [&](int64_t position, int64_t row) {
       const bool scaled = scales_ && slot == kSavedPrevious;
       const Striped<T> values =
-          layer_.replay
+          stack_.states_only
               ? Striped<T>::of(in_place<T>(layer_.states_at(direction_, sweep, position, 0).tensor))
               : layer_.saved_at(direction_, sweep, position, 0)[slot];
       copy_to_panels(values, sweep.alive(position), stack_.hidden,

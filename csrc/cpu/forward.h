@@ -45,8 +45,8 @@ class ForwardSlice {
         variant_(pass_.variant()),
         prefetches_from_(fewest_prefetching_rows(plan)),
         units_(Columns<T>::share(pass_.hidden, index, plan.slices)),
-        weight_ih_(scratch, pass_, units_, layer_.inputs(), plan, plan.block_rows),
-        weight_hh_(scratch, pass_, units_, pass_.hidden, plan, plan.sequences),
+        weight_ih_(scratch, pass_, pass_.prepacked, units_, layer_.inputs(), plan, plan.block_rows),
+        weight_hh_(scratch, pass_, pass_.prepacked, units_, pass_.hidden, plan, plan.sequences),
         scales_(scratch, pass_, plan.sequences, units_),
         batch_norm_(scratch, pass_, units_) {
     const int64_t gates = gates_ * units_.padded();
@@ -257,7 +257,7 @@ class ForwardSlice {
   }
 
   FUSED_GRU_INLINE void save_states(const Sweep& sweep, int64_t position) const {
-    if (!layer_.replay) return;
+    if (!pass_.states_only) return;
     write_rows(state_, units_.count, layer_.states_at(direction_, sweep, position, units_.first));
   }
 

@@ -89,15 +89,13 @@ struct Layer {
   // This layer's rows of core/saved.h; absent in inference.
   Matrix<T> saved = {}, saved_steps = {};
   bool striped = false;
-  // If those rows hold only the states: the forward pass, with the saved copy of its weights.
-  const Forward* replay = nullptr;
 
   int64_t inputs() const { return stack.inputs_of(index); }
   int64_t cell(int direction) const { return index * stack.directions + direction; }
   // From some unit on.
   FUSED_GRU_INLINE Saved<T> saved_at(int direction, const Sweep& sweep, int64_t position,
                                      int64_t unit) const {
-    if (!saved || replay) return {};
+    if (!saved || stack.states_only) return {};
     T* const own = saved[direction * stack.rows];
     const int64_t slot_pitch = striped ? kStripeWidth : stack.hidden;
     const int64_t pitch = striped ? kSavedScales * kStripeWidth : saved.pitch;

@@ -13,11 +13,11 @@ template <class T>
 class Recomputation {
  public:
   Recomputation(Scratch& scratch, const Plan& plan, const Layer<T>& layer, Columns<T> units)
-      : pass_(*layer.replay),
+      : pass_(layer.stack),
         layer_(layer),
         units_(units),
-        weight_ih_(scratch, pass_, units, layer.inputs(), plan, plan.block_rows),
-        weight_hh_(scratch, pass_, units, pass_.hidden, plan, plan.block_rows) {
+        weight_ih_(scratch, pass_, false, units, layer.inputs(), plan, plan.block_rows),
+        weight_hh_(scratch, pass_, false, units, pass_.hidden, plan, plan.block_rows) {
     for (T** row : {&bias_ih_, &bias_hh_}) *row = scratch.take<T>(pass_.gates() * units.padded());
     operands_ = scratch.matrix<T>(plan.block_rows, std::max(layer.inputs(), pass_.hidden));
     previous_ = scratch.matrix<T>(plan.sequences, units.count);
@@ -66,13 +66,18 @@ class Recomputation {
                               .previous = previous_,
                               .variant = variant,
                               .saved = saved()};
+    // As in forward, where a new sequence takes no product with weights that may be infinite.
+    layer_.sequences.for_each_reset(
+        sweep.step(position), direction_, sweep.first, rows.count, [&](int64_t i) {
+          std::fill_n(rows.recurrent_terms[i], pass_.gates() * rows.gate_pitch, 0);
+        });
     for_each_unit<ForwardUnit, T>(rows, [](auto& unit) FUSED_GRU_LAMBDA { step::forward(unit); });
   }
 
   Saved<T> saved() const { return {Striped<T>::of(slots_), units_.padded()}; }
 
  private:
-  const Forward& pass_;
+  const Stack& pass_;
   const Layer<T>& layer_;
   const Columns<T> units_;
   int direction_ = 0;

@@ -28,8 +28,8 @@ class SingleStepSlice {
     input_terms_ = scratch.matrix<T>(pass.batch, pass_.gates() * units_.padded());
     recurrent_terms_ = scratch.matrix<T>(pass.batch, pass_.gates() * units_.padded());
     if (!pass.prepacked) return;
-    of_input_.emplace(scratch, pass, units_, pass.inputs, plan, pass.batch);
-    of_state_.emplace(scratch, pass, units_, pass.hidden, plan, pass.batch);
+    of_input_.emplace(scratch, pass, pass.prepacked, units_, pass.inputs, plan, pass.batch);
+    of_state_.emplace(scratch, pass, pass.prepacked, units_, pass.hidden, plan, pass.batch);
   }
 
   void step(int64_t layer) {

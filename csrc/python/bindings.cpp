@@ -97,11 +97,13 @@ py::tuple new_tensors(Results& results) {
 }
 
 // Writes into `given` if that is a Results, and else into new tensors.
-py::object forward(const Backend& backend, py::handle descriptor, bool save, py::object given) {
+py::object forward(const Backend& backend, py::handle descriptor, bool save, py::object given,
+                   bool states_only) {
   auto& own = descriptor_in<ForwardDescriptor>(descriptor, backend);
   const torch_abi::ProfilerRange range("fused_gru::forward");
   Results results;
   if (given.is_none()) {
+    own.pass.states_only = states_only;
     results = dense_results(own.pass, own.dimensions, save);
     given = new_tensors(results);
   } else {
@@ -158,15 +160,6 @@ int64_t saved_size(int32_t hidden, int16_t layers, bool bidirectional, py::handl
   return layout.size();
 }
 
-// If only the states are saved: the size for each row, and that of the copy of the weights.
-py::tuple saved_states_size(int32_t inputs, int32_t hidden, int16_t layers, bool bidirectional) {
-  const auto size = [&](int rows) {
-    return SavedLayout{rows, 0, hidden, layers, bidirectional ? 2 : 1, Norm::none, true, inputs}
-        .size();
-  };
-  return py::make_tuple(size(1) - size(0), size(0));
-}
-
 }  // namespace
 
 const Forward& pass_in(py::handle descriptor, const Backend& backend) {
@@ -201,9 +194,12 @@ void bind_backend(py::module_& module, const Backend& backend) {
     readers = new Readers;
   }
   module.def("read", [&](py::object call) { return read_forward(backend, std::move(call), {}); });
-  module.def("forward", [&](py::handle descriptor, bool save, py::object results) {
-    return forward(backend, descriptor, save, std::move(results));
-  });
+  module.def(
+      "forward",
+      [&](py::handle descriptor, bool save, py::object results, bool states_only) {
+        return forward(backend, descriptor, save, std::move(results), states_only);
+      },
+      py::arg(), py::arg(), py::arg(), py::arg("states_only") = false);
   module.def("read_backward", [&](py::object call, py::object saved, py::object gradients) {
     return read_backward(backend, call, saved, gradients);
   });
@@ -216,9 +212,6 @@ void bind_backend(py::module_& module, const Backend& backend) {
   module.def("aliases_of", aliases_of);
   module.def("saved_per_row", saved_size<1, 0>);
   module.def("saved_per_step", saved_size<0, 1>);
-  module.def("saved_states_size", saved_states_size);
-  module.def("most_saved_bytes", most_saved_bytes);
-  module.def("force_most_saved_bytes", force_most_saved_bytes);
 }
 
 }  // namespace fused_gru::python

@@ -1,4 +1,7 @@
 // One instruction set's passes, and the planner for tests and tuning.
+#include <atomic>
+
+#include "core/platform.h"
 #include "cpu/planner.h"
 #include "python/bindings.h"
 
@@ -26,6 +29,16 @@ void fused_gru::python::bind_instruction_set(py::module_& module, const Instruct
       },
       "split_directions"_a, "parts"_a, "slices"_a, "sequences"_a, "block_rows"_a, "prepacked"_a,
       "pipelined"_a = false);
+  // nn.GRU would need more than all of the memory for a pass that saves over half of it.
+  static std::atomic<int64_t> most_saved_bytes = platform::memory_bytes() / 2;
+  module.def("lacks_memory", [&set](py::handle descriptor) {
+    const Stack& stack = pass_in(descriptor, set);
+    const int64_t most = most_saved_bytes / size_of(stack.compute_dtype());
+    return stack.saved_layout().size() > most && stack.can_save_states_only();
+  });
+  module.def("limit_saved_bytes", [](int64_t bytes) {
+    most_saved_bytes = bytes < 0 ? platform::memory_bytes() / 2 : bytes;
+  });
   module.def("release_plan", [] { force_plan(nullptr); });
   module.def("forbid_int8_dot", forbid_int8_dot);
 

@@ -97,7 +97,7 @@ class Case {
     bool right = inferred();
     right &= infers_with_prepacked_weights(kernels, forward);
 
-    const int64_t size = forward.saved_size();
+    const int64_t size = forward.saved_layout().size();
     const host::Buffer saved = fenced(size * size_of(forward.compute_dtype()));
     results_.saved = {1, {size}, forward.device, {saved.data, forward.compute_dtype(), {0, 0, 1}}};
     attach(results_, dimensions, forward);

@@ -24,16 +24,16 @@ void read_to_panels(Rows from, int64_t columns, Matrix<T> stage, Matrix<T> panel
 template <class T>
 class ForwardWeights {
  public:
-  ForwardWeights(Scratch& scratch, const Forward& pass, Columns<T> units, int64_t k,
+  ForwardWeights(Scratch& scratch, const Stack& pass, bool frozen, Columns<T> units, int64_t k,
                  const Plan& plan, int64_t most_rows)
       : matrix_{&gemm_for<T>(plan.format), pass.gates(), pass.hidden, k, units},
         units_(units),
         int8_dot_(plan.int8_dot) {
     // There is room for the operands of any format that prepacked weights may have.
-    if (pass.prepacked || matrix_.gemm->converts()) {
+    if (frozen || matrix_.gemm->converts()) {
       operands_ = scratch.matrix<T>(most_rows, ceil_div(k, 2) + 2);
     }
-    if (pass.prepacked) return;
+    if (frozen) return;
     stage_ = scratch.matrix<T>(kLanes<T>, k);
     // A live layer's weights can change without a trace, so each call packs the units anew.
     if (plan.prepacked) matrix_.allocate(scratch);
