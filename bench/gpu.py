@@ -95,7 +95,8 @@ def _layers(hidden: int, dtype: str, feature: str) -> tuple[Any, Any]:
         options["num_layers"] = 3 if feature == "3 layers" else 1
         options["bidirectional"] = feature == "2 directions"
         theirs = torch.nn.GRU(hidden, hidden, batch_first=feature == "batch_first", **options)
-    return theirs, fused_gru.convert(copy.deepcopy(theirs))
+    # Like any layer that is moved to the GPU, it then has its weights in one buffer.
+    return theirs, fused_gru.convert(copy.deepcopy(theirs)).cuda()
 
 
 def _input(row: Row) -> tuple[Any, torch.Tensor]:

@@ -20,16 +20,16 @@ SECONDS = 465
 SELF_CHECK = """import sys, torch
 from fused_gru import _gpu, _gpu_check
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-failures = 0
-for name in sys.argv[1:]:
+failures, (families, dtypes) = 0, map(str.split, sys.argv[1:])
+for name in dtypes:
+    print(name)
     device, dtype = torch.device("cuda", 0), getattr(torch, name)
-    verdict = _gpu_check.run(_gpu.kernels, device, dtype, _gpu.kernels.module.families)
-    for family, faults in verdict.items():
+    for family, faults in _gpu_check.run(_gpu.kernels, device, dtype, families).items():
         print(f"FAILED {family} in {name}: {faults}")
         failures += 1
 sys.exit(failures)
 """
-DTYPES = ["float32", "float16", "bfloat16", "float64"]
+FAMILIES = "step block tile cluster grid"
 ENVIRONMENT = os.environ | {
     "FUSED_GRU_CUDA": "1",
     "FUSED_GRU_BUILD": str(BUILD),
@@ -83,18 +83,21 @@ def checks() -> dict[str, list[str]]:
     # A test that hangs shows where.
     pytest += ["-p", "bench.gpu_check", "-o", "faulthandler_timeout=90"]
     commands = {
-        "self-check": [python, "-c", SELF_CHECK, *DTYPES],
+        "self-check": [python, "-c", SELF_CHECK, FAMILIES, "float32 float16 bfloat16 float64"],
         "primitives": [*pytest, "tests/test_cuda_primitives.py"],
         "parity": [*pytest, "tests/test_parity.py", "-k", "gpu"],
         "families": [*pytest, "tests/test_cuda_families.py", "-k", "gpu"],
         "device": [*pytest, "tests/test_cuda_device.py"],
     }
-    for tool in "memcheck", "racecheck", "synccheck":
+    # The slowest tool takes each family by itself.
+    racechecks = {f"racecheck {family}": family for family in FAMILIES.split()}
+    for name, families in {"memcheck": FAMILIES, "synccheck": FAMILIES, **racechecks}.items():
         # Without torch's cache each tensor is an allocation, whose bounds the sanitizer knows.
-        commands[tool] = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
-        commands[tool] += [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-        commands[tool] += ["--launch-timeout=0", "--kernel-name", "kns=fused_gru"]
-        commands[tool] += [python, "-c", SELF_CHECK, *DTYPES[:2]]
+        commands[name] = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
+        commands[name] += [f"--tool={name.split()[0]}", "--error-exitcode=1"]
+        commands[name] += ["--report-api-errors=no", "--launch-timeout=0"]
+        commands[name] += ["--kernel-name", "kns=fused_gru"]
+        commands[name] += [python, "-c", SELF_CHECK, families, "float32 float16"]
     return commands
 
 
@@ -121,7 +124,7 @@ def main() -> None:
     benchmark = [sys.executable, "-m", "bench.gpu", "--families", f"--output={output}"]
     results.append(run("benchmark", [*benchmark, f"--seconds={left() - 25:.0f}"], left()))
 
-    table = "\n".join(f"{r.name:12}{r.verdict:10}{r.seconds:5.0f} s" for r in results)
+    table = "\n".join(f"{r.name:20}{r.verdict:10}{r.seconds:5.0f} s" for r in results)
     logs = "".join(f"\n===== {result.name} =====\n{result.log}" for result in results)
     (output / "gpu_check.txt").write_text(f"{table}\n{logs}")
     failures = [line[:300] for line in logs.splitlines() if line.startswith("FAILED")]

@@ -1,7 +1,6 @@
-// None of this is measured on a GPU. The cycles of the persistent kernels are fitted, within 15%,
-// to an interpreter of their sm_90 machine code that assumes an H100's latencies. The rest follows
-// from that chip's capacities. `python -m bench.gpu --families` times each family beside the chosen
-// one.
+// The cycles of the persistent kernels are fitted to an interpreter of their sm_90 machine code.
+// `python -m bench.gpu_plans` sets them beside the times of a real GPU: see docs/cuda.md. The
+// host's times are from an H200 beside a Xeon, and the rest follows from an H100's capacities.
 #include "estimates.h"
 
 #include <algorithm>
@@ -11,7 +10,7 @@ namespace {
 
 constexpr double kCyclesPerMicrosecond = 1750;
 constexpr double kMemoryBytesPerCycle = 11;  // for one multiprocessor, when all are busy
-constexpr double kLaunchMicroseconds = 3;    // on the host, and twice that for cuBLAS
+constexpr double kLaunchMicroseconds = 4.5;  // on the host, and twice that for cuBLAS
 
 // For one step of this many sequences, to read and write their gates and gradients.
 double traffic_cycles(const Problem& problem, const Limits& limits, double sequences) {
@@ -19,7 +18,7 @@ double traffic_cycles(const Problem& problem, const Limits& limits, double seque
   return values * problem.operand_bytes() / (kMemoryBytesPerCycle * limits.processors);
 }
 
-// The device's time for one step, as a product in cuBLAS and an elementwise kernel.
+// One step as a product in cuBLAS and an elementwise kernel: the device's time, or the host's.
 double launched_step_microseconds(const Problem& problem, const Limits& limits) {
   // Multiply-adds of one multiprocessor in a cycle, in the order of Precision.
   constexpr double kRates[] = {1600, 1600, 800, 90, 60};
@@ -28,7 +27,8 @@ double launched_step_microseconds(const Problem& problem, const Limits& limits) 
   const double cycles =
       products / (kRates[static_cast<int>(problem.precision)] * limits.processors) +
       traffic_cycles(problem, limits, sequences);
-  return 5 + cycles / kCyclesPerMicrosecond;
+  const double host = kLaunchMicroseconds * (1 + 2 * problem.directions);
+  return std::max(5 + cycles / kCyclesPerMicrosecond, host);
 }
 
 // If a block takes one sequence, how many of them each multiprocessor gets.
@@ -67,8 +67,7 @@ double tiled_step_cycles(const Problem& problem, const Tiling& tiling, const Til
 }  // namespace
 
 double step_microseconds(const Problem& problem, const Limits& limits) {
-  const double host = kLaunchMicroseconds * (1 + 2 * problem.directions);
-  return problem.steps * std::max(launched_step_microseconds(problem, limits), host);
+  return problem.steps * launched_step_microseconds(problem, limits);
 }
 
 double block_microseconds(const Problem& problem, const Limits& limits, int width) {
@@ -101,11 +100,10 @@ double tiled_microseconds(const Problem& problem, const Limits& limits, const Ti
 }
 
 // torch has cuDNN run dense input in one launch up to H = 192 forward and 128 backward. A public
-// profile on an A100 has that at 1.1 us a step for H = 128, and two launches a step at 14 for 256.
+// profile on an A100 has that at 1.1 us a step for H = 128. Any other step is two launches.
 double cudnn_microseconds(const Problem& problem, const Limits& limits, bool packed) {
   constexpr double kDescriptors = 20;  // which torch makes anew for each pass
-  double step = std::max(launched_step_microseconds(problem, limits),
-                         2 * kLaunchMicroseconds * problem.directions);
+  double step = launched_step_microseconds(problem, limits);
   if (!packed && problem.precision != Precision::float64 &&
       problem.hidden <= (problem.backward ? 128 : 192)) {
     const double size = problem.hidden / 128.;

@@ -51,6 +51,8 @@ Precision precision_for(const Stack& stack, bool allow_tf32, const Limits& limit
   if (input == Dtype::float16) return has_norm ? Precision::float32 : Precision::float16;
   if (limits.architecture < 80) return Precision::float32;
   if (input == Dtype::bfloat16) return has_norm ? Precision::tf32 : Precision::bfloat16;
+  // cuDNN multiplies a lone sequence in float32, as the block family does with up to 128 units.
+  if (stack.batch == 1 && stack.hidden > 128) return Precision::float32;
   return allow_tf32 ? Precision::tf32 : Precision::float32;
 }
 

@@ -9,9 +9,7 @@ enum class Family { step, block, tile, cluster, grid };
 constexpr const char* kFamilyNames[] = {"step", "block", "tile", "cluster", "grid"};
 constexpr int kFamilies = 5;
 
-// The others run only where they are asked for by name. A cluster's blocks wait for each other
-// without the runtime's help, which no GPU has tried yet, and the self-check could not report a
-// hang.
+// The others run only where they are asked for by name. See docs/cuda.md for why.
 constexpr bool is_default(Family family) { return family != Family::cluster; }
 
 // What the operands of matrix products are rounded to. Sums and the state are never below float32.
